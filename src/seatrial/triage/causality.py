@@ -104,24 +104,18 @@ def _is_the_lost_rank(event: Clue, other: Clue) -> bool:
 
 
 def _comes_of_going_on(event: Clue, other: Clue) -> bool:
-    """The job went on after a message about the machine.
-
-    It tried again until an exception ended it, or it met an error that is not about what it had failed to fetch.
-    """
-    if other.kind not in INFRASTRUCTURE_KINDS or other.raised or other.role != "cause" or other.number > event.number:
+    """The job outlasted a message about the machine, and the event is its last retry or a fault that is unrelated."""
+    if other.kind not in INFRASTRUCTURE_KINDS or other.number >= event.number:
         return False
+    is_message = other.role == "cause" and not other.raised
     if other.kind == event.kind:
-        return event.raised and event.fatal
-    if other.kind not in _LACKS:
-        return False
-    has_own_reason = event.role == "cause" or (event.role == "suspect" and event.fatal)
-    return has_own_reason and not _LACKS[other.kind].search(event.excerpt.line.text)
-
-
-def _went_on_to(fault: Clue, download: Clue) -> bool:
-    """Whether the job outlasted a failed download or pull. After an exception, SGLang may kill its own processes."""
-    was_killed = fault.kind == "host-oom" and not download.raised
-    return was_killed or (download.passed_over and not _only_exited(fault))
+        return is_message and event.raised and event.fatal
+    if other.passed_over and not (_only_exited(event) or (event.lost_peer and other.kind not in _LACKS)):
+        return True
+    if other.kind not in _LACKS or other.raised:
+        return False  # after an exception, SGLang may kill its own processes
+    has_own_reason = is_message and (event.role == "cause" or (event.role == "suspect" and event.fatal))
+    return event.kind == "host-oom" or (has_own_reason and not _LACKS[other.kind].search(event.excerpt.line.text))
 
 
 def _only_exited(fault: Clue) -> bool:
@@ -158,8 +152,6 @@ def _accounts_for(excuse: Clue, fault: Clue) -> bool:
         return True
     if fault.number < excuse.number:
         return not (excuse.has_role("interrupt") or _came_first(fault, excuse))
-    if excuse.kind in _LACKS and _went_on_to(fault, excuse):
-        return False
     if fault.role == "failed" or fault.lost_peer:
         return True
     if fault.episode > excuse.episode and (fault.fatal or fault.settled):

@@ -21,6 +21,7 @@ _MAX_CLUES = 48
 PROGRAMMING_ERROR = re.compile(r"(?:E\s+)?(?:Type|Attribute|Name|UnboundLocal|Index|ZeroDivision|Assertion)Error\b")
 _CRASH = re.compile(r"Fatal Python error|Segmentation fault|SIGSEGV|core ?dump|Memory access fault by", re.IGNORECASE)
 _ADVICE = re.compile(r"(?<!\S)--[a-z][\w-]+|[.;:,] (?i:please|set|use|try|pass|install|upgrade|increase|reduce) ")
+_GIVES_NO_REASON = re.compile(r": An? (?:\w+ )?(?:error|exception) occurred[^:]*$")
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Clue:
     in_shutdown: bool = False  # it came while a server was being stopped, or while a job that had worked tidied up
     near_failure: bool = False  # work went on after it, but a failure soon followed
     uncaught: bool = False  # it ended a program, though perhaps not the job
-    passed_over: bool = False  # it is about a failed download or pull, after which the script began another step
+    passed_over: bool = False  # a download, a pull or a wait failed, and the script then began another step
     aside: bool = False  # it is about reporting or cleaning up, and not about the job's work
     familiar: bool = False  # a passing log has it too, or a step that passed had it
     settled: bool = False  # a test failed after it, so a later pass belongs to another test
@@ -334,8 +335,8 @@ def _restates(later: Clue, first: Clue) -> bool:
     if first.rule or later.role != "suspect" or PROGRAMMING_ERROR.match(first.excerpt.line.text.lstrip()):
         return False
     text, shown = later.excerpt.line.text, (first.restated or first).excerpt.line.text
-    says_more = bool(_ADVICE.search(text)) or (len(text) > len(shown) and not _ADVICE.search(shown))
-    return says_more and later.excerpt.is_deliberate
+    is_fuller = len(text) > len(shown) and not (_ADVICE.search(shown) or _GIVES_NO_REASON.search(text))
+    return (is_fuller or bool(_ADVICE.search(text))) and later.excerpt.is_deliberate
 
 
 def _specificity(clue: Clue) -> int:

@@ -40,7 +40,7 @@ _ENDING = re.compile(
 )
 _REPORTING = r"(?i:.*(?:post-?process|notification|\bupload|\bplots?\b))"
 STEP = re.compile(rf"{LEAD}(?:Starting|Launching|Running|Executing|Waiting for) (?!{_REPORTING})")
-_WINDS_DOWN = re.compile(r"Waiting|(?i: (?:shut ?down|clean[ -]?up|tear ?down|atexit)\b(?![/.]\w))")
+_WINDS_DOWN = re.compile(r"Waiting|(?i: (?:shut ?down|clean[ -]?up|tear ?down|atexit)\b(?![/.]\w| tests?\b))")
 _SIDE_STEP = re.compile(rf"{LEAD}(?:Starting|Running|Sending|Generating) {_REPORTING}")
 _NOTIFYING = re.compile(rf"{LEAD}Sending (?:\S+ ){{0,2}}(?:notification|alert)")
 _NOTIFIER = re.compile(r"(?:^|/)(?!test_)\w*(?:notif|slack|teams|alert)\w*\.py$")

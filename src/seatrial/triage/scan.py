@@ -207,11 +207,11 @@ class Scan:
         """Handle a line that opens a traceback or names a failed test. Return True if no rule need be tried on it."""
         number = window.numbers[index]
         if tracebacks.HEADER in line.text and len(line.text) < 300:
-            end = None if line.quiet else tracebacks.end_of_traceback(window.lines, index, line.process)
-            if end is not None:
+            ends = [] if line.quiet else tracebacks.exceptions_below(window.lines, index, line.process)
+            for end in ends:
                 self._read(window, end, ends_traceback=True)
                 self._traceback_ends.add(window.numbers[end])
-            elif not line.quiet:
+            if not (ends or line.quiet):
                 excerpt = Excerpt(window.lines, index, line)
                 cut_off = window.last and not self._clues.is_stopping(number) and excerpt.is_cut_off
                 if cut_off or _FATAL.search(line.text):
@@ -270,6 +270,8 @@ class Scan:
             clue.fatal = not clue.in_shutdown
         if clue.ruled_kind in ("network", "image"):
             clue.passed_over = guesses.starts_another_step(clue.excerpt)
+        elif clue.ruled_kind == "startup-timeout":
+            clue.passed_over = guesses.starts_work(clue.excerpt.after(_LINES_OF_CLEAN_UP))
         if clue.fatal or clue.role not in ("cause", "suspect") or not guesses.falls_back(clue.excerpt):
             self._clues.add(clue)
 

@@ -184,8 +184,14 @@ def strip_margin(lines: list[bytes], index: int) -> None:
         lines[span] = [re.sub(alike, b"", raw, count=1) for raw in lines[span]]
 
 
-def end_of_traceback(lines: Sequence[bytes], index: int, process: str) -> int | None:
-    """The index of the line in which the traceback that starts at `index` names its exception."""
+def exceptions_below(lines: Sequence[bytes], index: int, process: str) -> list[int]:
+    """The lines in which the traceback at `index` names its exception and, if Ray passed that on, the worker's own."""
+    end = _end_of_traceback(lines, index, process)
+    own = _end_of_traceback(lines, end, process) if end is not None and b"ray::" in lines[end] else None
+    return [found for found in (end, own) if found is not None]
+
+
+def _end_of_traceback(lines: Sequence[bytes], index: int, process: str) -> int | None:
     for later in range(index + 1, min(len(lines), index + _REACH)):
         if b'  File "' in lines[later]:
             continue

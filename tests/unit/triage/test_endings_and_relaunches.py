@@ -303,3 +303,37 @@ def test_a_script_goes_on_from_a_failed_download_whatever_its_next_step_is_calle
 @pytest.mark.parametrize("file", ["test_shutdown.py", "tests/cleanup/a.py", "teardown/a.py"])
 def test_a_file_s_name_does_not_make_its_step_part_of_a_stop(file, death):
     assert cause_of(READY, STOPPED, f"Running {file}", death)[0] == cause_of(death)[0] != "none"
+
+
+def test_tests_of_shutting_down_are_a_step_of_their_own():
+    assert cause_of(READY, STOPPED, "Running the shutdown tests", DEATHS[0])[0] == "code-error"
+
+
+GAVE_UP_WAITING = "ERROR: the server is not ready after 5 seconds"
+
+
+@pytest.mark.parametrize("fault", ["ERROR: the pipeline has no steps", "Conversion failed: the lid is open"])
+def test_a_wait_that_gave_up_explains_no_error_of_a_later_step(fault):
+    assert cause_of(GAVE_UP_WAITING, "Starting the conversion", fault) == ("code-error", fault)
+
+
+@pytest.mark.parametrize("later", [REFUSED, "Exit code: 1", "Running cleanup", GAVE_UP_WAITING])
+def test_a_wait_that_gave_up_explains_a_later_step_that_gives_no_reason_of_its_own(later):
+    assert cause_of(GAVE_UP_WAITING, "Starting the benchmark", later) == ("startup-timeout", GAVE_UP_WAITING)
+
+
+def test_a_failed_download_yields_to_an_unrelated_fault_of_the_machine():
+    taken = "OSError: [Errno 98] Address already in use"
+    assert cause_of(NO_HOST, traceback(taken)) == ("port-in-use", taken)
+
+
+def test_a_wrapper_that_gives_no_reason_does_not_restate_its_cause():
+    first, wrapper = "ValueError: odd pool", "PoolError: An error occurred while filling the pool"
+    link = "\nThe above exception was the direct cause of the following exception:\n"
+    assert cause_of(traceback(first, "fill"), link, traceback(wrapper)) == ("code-error", first)
+
+
+@pytest.mark.parametrize("own", ["pools.PoolInvalid: the pool is odd", "StopIteration"])
+def test_the_exception_of_a_ray_worker_is_found_whatever_its_name(own):
+    wrapper = traceback("ray.exceptions.RayTaskError(Odd): ray::Pool.fill() (pid=7, ip=10.0.0.2)")
+    assert cause_of(wrapper, '  File "/app/pool.py", line 3, in fill', "    f()", own) == ("code-error", own)
