@@ -69,9 +69,13 @@ class StoredRun:
     def _inputs(self) -> list[Inputs]:
         return read_inputs(self.run)
 
+    def inputs_of(self, check_id: str) -> Inputs | None:
+        """Return the inputs of the latest session that had a check."""
+        return next((inputs for inputs in self._inputs if check_id in inputs.checks), None)
+
     def variables_of(self, check_id: str) -> dict[str, str]:
         """Return the hashes of the variables that a check last saw."""
-        facts = next((inputs.scope_of(check_id).facts for inputs in self._inputs if check_id in inputs.checks), {})
+        facts = inputs.scope_of(check_id).facts if (inputs := self.inputs_of(check_id)) else {}
         return {name: found for name, found in facts.items() if name.startswith("$")}
 
     def counterpart(self, job: Job, check: Check) -> Counterpart | None:
@@ -427,9 +431,9 @@ def causes_of(judged: Judgement | CheckReport) -> list[Cause]:
 def case_of(run: Run, job: Job, check: Check, alpha: float) -> Case:
     cls = kind_of(check).case_type() or Case
     attempts, experiments = run.attempts(check), run.experiments(check)
-    # An experiment is set aside with the attempts of its session, unless it is a stored result of another commit.
+    # An experiment is set aside with the attempts of its session.
     sessions = {attempt.session for attempt in attempts}
-    experiments = [attempt for attempt in experiments if attempt.session in sessions or attempt.reused_from]
+    experiments = [attempt for attempt in experiments if attempt.session in sessions]
     return cls(job, check, attempts, alpha, read_baseline(run, check), read_coverage(run), experiments=experiments)
 
 

@@ -1,21 +1,22 @@
 """Private checkouts of other commits. The user's working tree, index and branches are only read."""
 
 import contextlib
+import json
 import os
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from seatrial.core.errors import InfrastructureError
 from seatrial.core.git import GitFailed, git_output, resolve_commit
-from seatrial.core.locations import cache_dir
+from seatrial.core.locations import cache_dir, state_dir
+from seatrial.core.textfiles import write_atomically
+from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links, share
 
 _GIT_SECONDS = 900
 # A checkout that a killed run left, as on a compute node, is deleted once it has not been used for this long.
 _MAX_IDLE_SECONDS = 3 * 86400
-_MAX_COPIED_BYTES = 1 << 20
-_NEVER_BORROWED = (".seatrial", "__pycache__", ".pytest_cache")
 # These settings of the user's repository would leave files out, or write into that repository.
 _SETTINGS = ("core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false", "core.hooksPath=/dev/null")
 
@@ -45,23 +46,42 @@ class Checkout:
     def translate_mount(self, mount: str) -> str:
         """Return a mount that shows this checkout where it would have shown the user's repository."""
         host, _, inside = mount.partition(":")
-        if (own := self.translate(host)) == host:
+        # An untracked directory may hold links to large files, which would lead nowhere in a container.
+        if (own := self.translate(host)) == host or (Path(own).is_dir() and not _git(Path(own), "ls-files")):
             return mount
         return f"{own}:{inside}" if inside.startswith("/") else f"{own}:{inside}".removesuffix(":")
 
 
 def has_file(root: Path, commit: str, name: str) -> bool:
-    """Return whether a commit holds a file of `root`. A checkout cannot tell, as it borrows untracked files."""
+    """Return whether a commit holds a file of `root`. A checkout cannot tell, as it shares untracked files."""
     return bool(_git(root, "ls-tree", "--name-only", commit, "--", name))
 
 
-def check_out(root: Path, commit: str, directory: Path) -> Checkout:
-    """Check a commit out into a directory, which is emptied first. `root` is the manifest's directory."""
+def check_out(root: Path, commit: str, directory: Path, untracked: Untracked | None = None) -> Checkout:
+    """Check a commit out into a directory, which is emptied first. `root` is the manifest's directory.
+
+    Without `untracked`, the checkout links to the user's untracked files, and must only be read.
+    """
     checkout = _locate(root, commit, directory)
     shutil.rmtree(directory, ignore_errors=True)
     _populate(checkout.original, commit, directory)
     checkout.root.mkdir(parents=True, exist_ok=True)
+    share(untracked or as_links(checkout.original), checkout.original, directory)
     return checkout
+
+
+def note_untracked(owner: str, root: Path, is_output: IsOutput) -> None:
+    """List what a run's checkouts are to share, before its candidate can write anything."""
+    write_atomically(_list_file(owner, root), json.dumps(asdict(as_copies(_top_of(root), is_output))).encode())
+
+
+def _noted_untracked(owner: str, root: Path) -> Untracked:
+    file = _list_file(owner, root)
+    return Untracked(**json.loads(file.read_bytes())) if file.exists() else as_copies(_top_of(root), lambda *_: False)
+
+
+def _list_file(owner: str, root: Path) -> Path:
+    return state_dir(root) / f"untracked-{owner}.json"
 
 
 def checkout_for(owner: str, root: Path, commit: str) -> Checkout:
@@ -79,12 +99,13 @@ def checkout_for(owner: str, root: Path, commit: str) -> Checkout:
         if marker.exists():
             return _locate(root, commit, directory)
         _remove_idle()
-        checkout = check_out(root, commit, directory)
+        checkout = check_out(root, commit, directory, _noted_untracked(owner, root))
         marker.touch()
         return checkout
 
 
-def remove_checkouts(owner: str) -> None:
+def remove_checkouts(owner: str, root: Path) -> None:
+    _list_file(owner, root).unlink(missing_ok=True)
     shutil.rmtree(_checkouts_dir() / owner, ignore_errors=True)
 
 
@@ -99,8 +120,12 @@ def _remove_idle() -> None:
                 shutil.rmtree(directory)
 
 
+def _top_of(root: Path) -> Path:
+    return Path(_git(root, "rev-parse", "--show-toplevel"))
+
+
 def _locate(root: Path, commit: str, directory: Path) -> Checkout:
-    original = Path(_git(root, "rev-parse", "--show-toplevel"))
+    original = _top_of(root)
     return Checkout(commit, original, directory, directory / root.resolve().relative_to(original.resolve()))
 
 
@@ -126,27 +151,6 @@ def _populate(repository: Path, commit: str, directory: Path) -> None:
         details, _, path = entry.partition("\t")
         if details.startswith("160000") and (repository / path / ".git").exists():
             _populate(repository / path, details.split()[2], directory / path)
-    _borrow_untracked(repository, directory)
-
-
-def _borrow_untracked(repository: Path, directory: Path) -> None:
-    """Show the checkout what lies beside the source and is not in git, such as models and virtual environments.
-
-    A Python file that is neither tracked nor ignored is new work, and so is left out, with a new directory around it.
-    """
-    unignored = _git(repository, "ls-files", "--others", "--exclude-standard", "-z", "--", "*.py").split("\0")
-    new_work = {str(path) for name in unignored if name.endswith(".py") for path in (name, *Path(name).parents)}
-    for name in filter(None, _git(repository, "ls-files", "--others", "--directory", "-z").split("\0")):
-        source, target = repository / name, directory / name
-        is_new_work = name.removesuffix("/") in new_work and not (source / "pyvenv.cfg").exists()
-        if is_new_work or target.name in _NEVER_BORROWED or os.path.lexists(target) or not target.parent.is_dir():
-            continue
-        with contextlib.suppress(OSError):
-            # A small file may be a test's output, which the checkout must not overwrite.
-            if source.is_file() and not source.is_symlink() and source.stat().st_size <= _MAX_COPIED_BYTES:
-                shutil.copy2(source, target)
-            else:
-                target.symlink_to(source)
 
 
 def _git(directory: Path, *arguments: str, index: Path | None = None) -> str:

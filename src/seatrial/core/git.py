@@ -35,6 +35,13 @@ def git(root: Path, *arguments: str) -> bytes | None:
     return None
 
 
+def renamed_since(root: Path, commit: str) -> dict[str, str]:
+    """Return the name that each renamed file under `root` had at a commit, by its name today."""
+    flags = ("--find-renames", "--diff-filter=R", "--name-status", "--relative", "-z")
+    fields = list(map(os.fsdecode, (git(root, "diff", *flags, commit, "--") or b"").split(b"\0")))
+    return dict(zip(fields[2::3], fields[1::3], strict=True))
+
+
 def resolve_commit(root: Path, ref: str) -> str | None:
     found = git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
     return found.decode().strip() if found else None

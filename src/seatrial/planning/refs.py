@@ -5,6 +5,7 @@ That commit is planned by itself, and each check takes its baseline from its cou
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from seatrial.core.checkouts import check_out, has_file
 from seatrial.core.errors import Problems, SeatrialError, UsageError
-from seatrial.core.git import resolve_commit
+from seatrial.core.git import renamed_since, resolve_commit
 from seatrial.core.plugins.engine import served_name
 from seatrial.core.records.base import digest
 from seatrial.core.records.environment import Environment
@@ -57,7 +58,7 @@ def with_baseline_at_ref(manifest: Manifest, plan: Plan, merge_base: str | None)
     is_pull_request = selection.event and selection.event.kind == "pull_request"
     if not (is_pull_request and any(isinstance(job, SuiteJob) for job in plan.jobs)):
         return plan
-    problem = "git cannot find it. Pass --base, in a clone that holds both branches"
+    problem = "git cannot find it. Name the target with --base, and fetch both branches back to where they part"
     if commit := selection.commits.get(MERGE_BASE, merge_base):
         try:
             with _revision(manifest, plan, MERGE_BASE, commit) as revision:
@@ -161,13 +162,20 @@ class _Revision:
         variant = step.checks[0].variant
         earlier = self._suite(variant)
         by_name = {old.check.file: old for old in earlier or ()} | {old.check.id: old for old in earlier or ()}
-        found = [by_name.get(check.id) or by_name.get(check.file) for check in step.checks]
+        found = [
+            by_name.get(check.id) or by_name.get(check.file) or by_name.get(self._old_names.get(check.file, ""))
+            for check in step.checks
+        ]
         pairs = [(check, old.check if old else None) for check, old in zip(step.checks, found, strict=True)]
         if earlier is None:
             self._notes.append(f"{variant} has no baseline, as it cannot be planned at {self._ref}")
             return None, pairs
         environment = next((old.environment for old in found if old), step.environment)
         return self._at_commit(environment), pairs
+
+    @functools.cached_property
+    def _old_names(self) -> dict[str, str]:
+        return renamed_since(self._today.root, self._commit)
 
     def _suite(self, name: str) -> list[_OldCheck] | None:
         """Return what a suite ran at the commit, or None if it cannot be planned. A new suite has today's keys."""
@@ -299,7 +307,9 @@ def _by_place(jobs: list[ServeJob]) -> dict[str, ServeJob]:
 def _marked(check: CommandCheck, old: CommandCheck | None) -> CommandCheck:
     if old is None:
         return replace(check, since_base="new")
-    return replace(check, since_base="same" if old.inputs == check.inputs else "edited")
+    is_same = list(old.inputs.values()) == list(check.inputs.values())
+    renamed = old.file if check.has_tests and old.file != check.file else None
+    return replace(check, since_base="same" if is_same else "edited", file_at_base=renamed)
 
 
 def _compared(check: ServerCheck, launch: Launch | None) -> ServerCheck:

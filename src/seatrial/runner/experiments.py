@@ -26,6 +26,16 @@ _ALWAYS_TRIED, _MAX_SECONDS = 20, 600.0
 _REACH = 100
 
 
+def searches_for_lost_tests(plan: Plan, cases: Sequence[Case]) -> list[Job]:
+    """Return the passed files that may have lost tests. They run on the baseline, or else at the merge base."""
+    awaiting = {case.check.id for case in cases if case.awaits_baseline()}
+    return [
+        replace(job, steps=[step if step.baseline else at_merge_base(step) for step in job.steps])
+        for job in keep_checks(plan.jobs, lambda _, check: check.id in awaiting)
+        if isinstance(job, SuiteJob)
+    ]
+
+
 def baseline_experiments(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Job]:
     """Return the failed files that have yet to run on the baseline, or at the merge base."""
     wanted = []
@@ -109,6 +119,7 @@ def adopt_stored_results(run: Run, plan: Plan, jobs: Sequence[Job]) -> None:
                 if attempt := _stored_result(stored, current, environment, check):
                     number, _ = run.begin_attempt(check.id, "baseline")
                     copy = replace(attempt, check=check.id, fingerprint=check.fingerprint, arm="baseline", round=0)
+                    copy = replace(copy, session=current.info.sessions, reused_in=None)
                     origin = attempt.reused_from or other.id
                     run.record_experiment(replace(copy, number=number, log=None, artifacts=[], reused_from=origin))
                     del wanted[check.id]
@@ -121,8 +132,11 @@ def _stored_result(stored: StoredRun, current: StoredRun, wanted: Environment, c
         return None
     if (old.tests, old.definition.get("hardware")) != (check.tests, check.definition.get("hardware")):
         return None
+    then, now = stored.inputs_of(check.id), current.inputs_of(check.id)
+    if not (then and now) or then.untracked != now.untracked:
+        return None
     step = at_merge_base(replace(step_of(job, old), checks=[old]))
-    if source and source.commit == wanted.source and not source.changes:
+    if source and source.commit == wanted.source and not (source.changes or then.has_new_code):
         environment, argv, attempts = step.environment, old.argv, _of_arm(stored.run.attempts(old), "candidate")
     elif step.baseline and step.baseline.source == wanted.source:
         environment, argv = step.baseline, step.checks[0].baseline_argv or old.argv

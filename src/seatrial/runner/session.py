@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from seatrial.analysis.checks import Case, case_of
 from seatrial.analysis.history.index import refresh_index
 from seatrial.analysis.verdict import cases, judge_run
-from seatrial.core.checkouts import remove_checkouts
+from seatrial.core.checkouts import note_untracked, remove_checkouts
 from seatrial.core.debug import mask_in_debug_log
 from seatrial.core.errors import Cancelled, InfrastructureError
 from seatrial.core.locations import state_dir
@@ -37,7 +37,12 @@ from seatrial.report.files import store_reports
 from seatrial.runner.baselines import adopt_baseline
 from seatrial.runner.blaming import note_past
 from seatrial.runner.dockerfiles import read_build_defaults
-from seatrial.runner.experiments import adopt_stored_results, baseline_experiments, rerun_experiments
+from seatrial.runner.experiments import (
+    adopt_stored_results,
+    baseline_experiments,
+    rerun_experiments,
+    searches_for_lost_tests,
+)
 from seatrial.runner.git import read_source
 from seatrial.runner.inputs import comparing, files
 from seatrial.runner.inputs.survey import Survey
@@ -96,7 +101,7 @@ def clean_up(run: Run, info: RunInfo) -> int:
         with contextlib.suppress(InfrastructureError):
             remove_containers(runtime, run.owner)
     drop_staged(run.directory, Path(run.plan().root))
-    remove_checkouts(run.owner)
+    remove_checkouts(run.owner, Path(run.plan().root))
     return ended
 
 
@@ -115,6 +120,8 @@ class Session:
         tests = [check.file for _, check in options.plan.checks() if isinstance(check, CommandCheck)]
         self._snapshot = self._survey.snapshot(tests)
         self._snapshot_name = files.save_snapshot(run, self._snapshot)
+        if not self._is_continued and _runs_another_commit(options.plan):
+            note_untracked(run.owner, self._root, self._survey.was_made_by_a_run)
         max_jobs = options.max_jobs or (sys.maxsize if options.detach else None)
         context = ExecutorContext(run=run, say=options.observer.say, note=self._note, max_jobs=max_jobs)
         self._executor = executor_named(name)(context)
@@ -293,9 +300,8 @@ class Session:
         run, plan, say = self._run, self._plan, self._options.observer.say
         all_cases = cases(run, plan)
         failed = [case for case in all_cases if case.judge().cause]
-        awaiting = {case.check.id for case in self._unexplained(all_cases, adopted) if case.awaits_baseline()}
-        if jobs := keep_checks(plan.jobs, lambda _, check: check.id in awaiting):
-            say("running tests on the baseline, to look for lost tests")
+        if jobs := searches_for_lost_tests(plan, self._unexplained(all_cases, adopted)):
+            say(f"running tests {'on the baseline' if plan.baseline else 'at the merge base'}, to look for lost tests")
         if not self._schedule(jobs, self._prepare(jobs, "baseline"), adopted, "baseline"):
             return False
 
@@ -371,6 +377,10 @@ def _uninterrupted() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _runs_another_commit(plan: Plan) -> bool:
+    return _has_merge_base(plan.jobs) or any(one.source for job in plan.jobs for one in job.all_environments)
 
 
 def _has_merge_base(jobs: list[Job]) -> bool:

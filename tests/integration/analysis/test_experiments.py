@@ -125,6 +125,98 @@ def test_stored_results_of_the_merge_base_spare_a_run_unless_the_stack_was_anoth
     assert ran().count("test_a.py 1") == 2
 
 
+def test_a_stored_result_serves_only_with_the_same_untracked_files(project):
+    project.write("data.txt", "1")
+    main_branch(project, {".gitignore": "data.txt", "test_a.py": "assert open('data.txt').read().strip() == '1'"})
+    project.run("run")
+    project.write("data.txt", "2")
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
+
+
+def test_a_run_with_new_untracked_code_is_no_result_of_its_commit(project):
+    main_branch(project, {"test_a.py": "import os\nos.path.exists('patch.py') and __import__('gone')"})
+    project.write("patch.py", "")
+    project.run("run", expect=1)
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
+
+
+def test_a_resume_runs_the_merge_base_instead_of_trusting_its_stored_failure(project):
+    main_branch(project, {"test_a.py": f"{NOTED}lib.VERSION == 1 and tries > 1 or __import__('gone')"})
+    project.run("run", expect=1)
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
+    assert blames(project.run("run", "--resume", "--json", expect=1)) == [("test_a.py", "change")]
+
+
+def test_each_side_builds_its_own_outputs_in_every_run(project):
+    build = "os.makedirs('out', exist_ok=True); os.path.exists('out/built.py') or shutil.copy('lib.py', 'out/built.py')"
+    test = f"import os, shutil\n{build}\nfrom out.built import VERSION\nVERSION == 1 or __import__('gone')"
+    main_branch(project, {".gitignore": "out", "test_a.py": test})
+    pull_request(project)
+    for _ in range(2):
+        project.run(*PULL, expect=1)
+        assert blames(project.run("run", "--resume", "--json", expect=1)) == [("test_a.py", "change")]
+    assert (project / "out/built.py").read_text() == (project / "lib.py").read_text()
+
+
+def test_a_failure_that_was_moved_renamed_or_met_again_is_not_the_change_s(project):
+    fails = "self.assertIsNone('odd')"
+    files = {"test_old.py": cases(a=fails), "test_renames.py": cases(old=fails), "test_imports.py": "import gone"}
+    main_branch(project, files)
+    git(project, "mv", "test_old.py", "test_moved.py")
+    pull_request(project, {"test_renames.py": cases(new=fails), "test_new.py": "# New.\nimport os, gone"})
+    assert blames(project.run(*PULL, expect=1)) == [
+        ("test_imports.py", "already-failing"),
+        ("test_moved.py", "unknown"),
+        ("test_new.py", "unknown"),
+        ("test_renames.py", "unknown"),
+    ]
+
+
+@pytest.mark.parametrize(("shapes", "expected"), [("7, 1, -2", "unknown"), ("-2, 1", "unknown"), ("-1, 2", "change")])
+def test_a_failing_parameter_may_only_have_moved(project, shapes, expected):
+    test = "import pytest\n@pytest.mark.parametrize('s', [[n] for n in ({})])\ndef test_p(s): assert s[0] > 0"
+    main_branch(project, {"test_a.py": test.format("1, -2")}, {"run_with": "pytest"})
+    pull_request(project, {"test_a.py": test.format(shapes)})
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", expected)]
+
+
+def test_a_file_that_no_longer_loads_is_the_change_s_even_if_one_of_its_tests_failed_before(project):
+    main_branch(project, {"test_a.py": cases(known="assert 1 == 2", fine="pass")})
+    pull_request(project, {"lib.py": "VERSION = ("})
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
+
+
+def test_the_merge_base_s_values_are_shown_if_they_differ(project):
+    main_branch(project, {"test_a.py": cases(a="self.assertEqual('x' * lib.VERSION, 'y')")})
+    pull_request(project)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert "'xx' != 'y'" in group["cause"]["text"] and group["evidence"][0].endswith("'x' != 'y'")
+
+
+def test_a_test_that_a_pull_request_makes_skip_is_lost_with_no_history(project, ran):
+    files = {
+        "test_always.py": cases(a="pass", b="self.skipTest('no GPU')"),
+        "test_lost.py": cases(a="pass", b="lib.VERSION == 1 or self.skipTest('no kernels')"),
+        "test_plain.py": cases(a="pass"),
+    }
+    main_branch(project, files)
+    git(project, "mv", "test_lost.py", "test_moved.py")
+    pull_request(project)
+    outcome = project.run(*PULL, expect=3)
+    assert outcome.statuses == {"s/test_always.py": "pass", "s/test_moved.py": "untested", "s/test_plain.py": "pass"}
+    assert "ran at the merge base" in outcome.checks["s/test_moved.py"]["summary"] and "test_plain.py 1" not in ran()
+
+
+def test_a_skip_does_not_hold_back_the_repair_of_a_stack(project):
+    stacks = {"s": {"setup": {"deps": "python3 -c 'import gone'"}}}
+    main_branch(project, {"test_a.py": cases(a="pass", b="self.skipTest('no GPU')")}, stacks=stacks)
+    pull_request(project, {"seatrial.yaml": (project / "seatrial.yaml").read_text().replace("import gone", "pass")})
+    assert project.run(*PULL).statuses == {"s/test_a.py": "pass"}
+
+
 def test_a_copy_of_today_s_source_at_the_merge_base_excuses_nothing(project, tmp_path):
     main_branch(project, {"test_a.py": "import gone"})
     pull_request(project)

@@ -1,5 +1,6 @@
 """Private checkouts of other commits, from repositories as people really have them."""
 
+import shutil
 import subprocess
 import sys
 
@@ -7,11 +8,17 @@ import pytest
 
 from helpers.support import Project
 from helpers.trials import commit, git
-from seatrial.core.checkouts import check_out
+from seatrial.core import untracked
+from seatrial.core.checkouts import check_out, checkout_for, note_untracked, remove_checkouts
 from seatrial.core.errors import InfrastructureError
 from seatrial.core.git import resolve_commit
 from seatrial.core.records.environment import Environment, Target
 from seatrial.infra.containers.node import NodeContext
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEATRIAL_CACHE", str(tmp_path / "cache"))
 
 
 def two_commits(project, name="lib.py"):
@@ -26,7 +33,7 @@ def state_of(project):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
-def test_a_checkout_borrows_data_but_no_new_work_and_changes_nothing(project, tmp_path):
+def test_a_checkout_shares_data_but_no_new_work_and_changes_nothing(project):
     project.write(".gitignore", "models\n_version.py\n")
     old = two_commits(project, "ci/lib.py")
     for name in ("models/weights", "ci/_version.py", "ci/conftest.py", "ci/result.txt", "ci/staged.py"):
@@ -36,14 +43,59 @@ def test_a_checkout_borrows_data_but_no_new_work_and_changes_nothing(project, tm
     git(project, "add", "ci/staged.py")
     project.write("ci/lib.py", "V = 'uncommitted'")
     before = state_of(project)
-    checkout = check_out(project / "ci", old, tmp_path / "old")
+    checkout = checkout_for("owner", project / "ci", old)
     assert {path.name for path in checkout.root.iterdir()} == {"lib.py", "_version.py", "result.txt"}
     assert (checkout.root / "lib.py").read_text() == "V = 'old'"
     for name in ("models/weights", "env/lib/a.py", "data/rows.csv"):
         assert (checkout.top / name).read_text() == "today"
     assert resolve_commit(checkout.root, "HEAD") == old
     (checkout.root / "result.txt").write_text("the baseline's")
+    (checkout.top / "data/rows.csv").write_text("the baseline's")
+    (checkout.top / "models/weights").unlink()
+    shutil.rmtree(checkout.top / "models")
     assert state_of(project) == before
+    assert (checkout.top / "env").resolve() == project / "env"
+
+
+def test_a_checkout_lacks_what_runs_have_written(project):
+    project.write(".gitignore", "out\n")
+    old = two_commits(project)
+    for name in ("kept", "earlier", "rewritten"):
+        project.write(f"out/{name}", "before")
+    note_untracked("owner", project.path, lambda path, _: path.name == "earlier")
+    for name in ("rewritten", "created"):
+        project.write(f"out/{name}", "the candidate's")
+    assert [path.name for path in (checkout_for("owner", project.path, old).top / "out").iterdir()] == ["kept"]
+    remove_checkouts("owner", project.path)
+    assert not list(project.path.glob(".seatrial/*"))
+
+
+def test_a_model_is_linked_and_whole_even_if_a_run_downloaded_it(project):
+    old = two_commits(project)
+    project.write("model/config.json", "{}")
+    with (project / "model/weights").open("wb") as file:
+        file.truncate(1 << 30)
+    note_untracked("owner", project.path, lambda *_: True)
+    checkout = checkout_for("owner", project.path, old)
+    links = {path.name: path.is_symlink() for path in (checkout.top / "model").iterdir()}
+    assert links == {"config.json": False, "weights": True}
+    assert checkout.translate_mount(f"{project.path}/model:/model") == f"{project.path}/model:/model"
+    assert checkout.translate_mount(f"{project.path}:/work") == f"{checkout.top}:/work"
+
+
+def test_a_directory_of_too_many_files_is_linked(project, monkeypatch):
+    monkeypatch.setattr(untracked, "_MAX_ENTRIES", 3)
+    old = two_commits(project)
+    for name in ("many/1", "many/2", "many/3", "few/1"):
+        project.write(name, "x")
+    top = checkout_for("owner", project.path, old).top
+    assert [(top / name).is_symlink() for name in ("many", "few")] == [True, False]
+
+
+def test_an_untracked_link_into_the_repository_leads_to_the_old_source(project):
+    old = two_commits(project, "src/lib.py")
+    (project / "current").symlink_to(project / "src")
+    assert (checkout_for("owner", project.path, old).top / "current/lib.py").read_text() == "V = 'old'"
 
 
 def test_a_shallow_and_sparse_clone_gives_the_whole_commit_or_says_what_it_lacks(project, tmp_path):
@@ -64,8 +116,10 @@ def test_a_submodule_is_at_the_commit_that_was_recorded(project, tmp_path):
     kernels.write("lib.py", "V = 'new'")
     commit(kernels)
     commit(project)
+    kernels.write("tuning.csv", "untracked")
     checkout = check_out(project.path, resolve_commit(project.path, "HEAD^"), tmp_path / "old")
     assert (checkout.root / "kernels/lib.py").read_text() == "V = 'old'"
+    assert (checkout.root / "kernels/tuning.csv").read_text() == "untracked"
     assert (kernels / "lib.py").read_text() == "V = 'new'"
 
 
@@ -84,7 +138,6 @@ def test_python_imports_the_old_source_however_it_finds_the_repository(project, 
     old, user = two_commits(project, "python/lib.py"), Project(tmp_path / "user")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", user.path], check=True)
     site = next(user.path.glob("lib/*/site-packages"))
-    monkeypatch.setenv("SEATRIAL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setenv("PYTHONPATH", str(project / "python") if way == "inherited" else "")
     if way == "pth":

@@ -53,8 +53,8 @@ class Experiments:
             self.case = dataclasses.replace(own, job=job, check=step.checks[0], attempts=[*attempts, *tried])
 
     def _is_current(self, attempt: Attempt) -> bool:
-        """Whether an attempt still says something of the candidate's latest. Another commit's files cannot change."""
-        return bool(attempt.reused_from) or (self._latest is not None and attempt.session >= self._latest.session)
+        """Whether an attempt is no older than the candidate's latest."""
+        return self._latest is not None and attempt.session >= self._latest.session
 
     @functools.cached_property
     def baseline(self) -> Attempt | None:
@@ -138,7 +138,10 @@ class Experiments:
         if baseline.outcome == "completed":
             return "change", f"{name} passes {self._where}"
         if not test and covers(case.causes_on("baseline"), [cause]):
-            return "already-failing", f"{name} fails in the same way {self._where}"
+            return "already-failing", self._in_the_same_way(name, cause, case.causes_on("baseline"))
+        passed = next((one.name for one in baseline.tests if one.outcome == "passed"), None)
+        if passed and not any(one.name and one.has_run for one in candidate.tests):
+            return "change", f"{self.name_of(passed)} passes {self._where}, and is no longer reached"
         said = baseline.cause.text if baseline.cause else baseline.summary
         if test:
             return "unknown", f"{name} was not reached {self._where}: {said}"
@@ -150,11 +153,13 @@ class Experiments:
 
     def _of_test(self, test: str, cause: Cause, baseline: Attempt) -> tuple[Blame, str] | None:
         name, before = self.name_of(test), self._baseline_tests.get(test)
+        if not (before and before.has_failed) and (other := self._earlier_name(test, cause)):
+            return "unknown", f"{name} may be what was called {other} {self._where}, which fails in the same way"
         if before is None:
             has_all = baseline.outcome == "completed" or is_whole(baseline.tests)
             return ("change", f"{name} does not exist {self._where}") if has_all and baseline.tests else None
         if before.has_failed and covers(before.causes, [cause]):
-            return "already-failing", f"{name} fails in the same way {self._where}"
+            return "already-failing", self._in_the_same_way(name, cause, before.causes)
         if before.has_failed:
             said = before.causes[0].text if before.causes else before.reason
             return "unknown", f"{name} fails {self._where} too, but in another way: {said}"
@@ -164,6 +169,24 @@ class Experiments:
                 f"{name} is {'skipped' if before.outcome == 'skipped' else 'expected to fail'} {self._where}",
             )
         return ("change", f"{name} passes {self._where}") if before.has_run else None
+
+    def _earlier_name(self, test: str, cause: Cause) -> str | None:
+        """Return a test that had this very failure on the baseline, and that was renamed or renumbered into `test`."""
+        now = {one.name: one for one in self._latest.tests} if self._latest else {}
+        for old in self._baseline_tests.values():
+            if old.name in now:
+                has_moved = not now[old.name].has_failed and old.name.partition("[")[0] == test.partition("[")[0]
+            else:
+                has_moved = test not in self._baseline_tests
+            if has_moved and old.has_failed and any(one.text == cause.text for one in old.causes):
+                return old.name
+        return None
+
+    def _in_the_same_way(self, name: str, cause: Cause, earlier: list[Cause]) -> str:
+        """Say that a failure is not new. A signature ignores the values that a test compares, so these are shown."""
+        texts = [one.text for one in earlier if one.signature == cause.signature]
+        has_other_values = cause.kind == "test-assertion" and cause.text not in texts
+        return f"{name} fails in the same way {self._where}" + (f", with {texts[0]}" if has_other_values else "")
 
     def on_rerun(self, cause: Cause, test: str | None) -> BlameEvidence | None:
         """Return what running the candidate again says about the failure of one test."""

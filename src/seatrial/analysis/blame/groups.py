@@ -67,10 +67,27 @@ class Blamer:
             failures[place] = dataclasses.replace(failure, evidence=tuple(self._evidence(failure)))
             places[failure.cause.signature].append(place)
         for own in places.values():
+            if known := next((failures[place] for place in own if _is_on_baseline(failures[place])), None):
+                for place in own:
+                    failures[place] = self._beside(known, failures[place])
             blames = assign_blame(failures[own[0]].cause, [failures[place].evidence for place in own])
             for place, blame in zip(own, blames, strict=True):
                 failures[place] = dataclasses.replace(failures[place], blame=blame)
         return failures
+
+    def _beside(self, known: BlamedFailure, failure: BlamedFailure) -> BlamedFailure:
+        """Withdraw the blame from a test that is only new, if an older one has its fault on the baseline."""
+        if failure.check.id not in self._cases or failure.cause.kind in INFRASTRUCTURE_KINDS:
+            return failure
+        if not self.experiments(failure.check.id).lacks_on_baseline(failure.test):
+            return failure
+        evidence = (
+            dataclasses.replace(one, blame="unknown", text=f"{one.text}, but {known.check.id} had this fault already")
+            if (one.source, one.blame) == ("baseline", "change")
+            else one
+            for one in failure.evidence
+        )
+        return dataclasses.replace(failure, evidence=tuple(evidence))
 
     def _evidence(self, failure: BlamedFailure) -> Iterator[BlameEvidence]:
         check, cause, test = failure.check, failure.cause, failure.test
@@ -252,6 +269,10 @@ def _failures_of(check: CheckReport) -> Iterator[BlamedFailure]:
         for test, own in by_signature[cause.signature]:
             if check.advisory or not test.excuse:
                 yield BlamedFailure(check, own, test.name or None)
+
+
+def _is_on_baseline(failure: BlamedFailure) -> bool:
+    return any((one.source, one.blame) == ("baseline", "already-failing") for one in failure.evidence)
 
 
 def _at_merge_base(cause: Cause, tried: MergeBaseTry) -> tuple[Blame, str]:

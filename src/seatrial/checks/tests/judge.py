@@ -13,7 +13,8 @@ from seatrial.checks.tests.metrics import missed_limits
 from seatrial.checks.tests.probes._seatrial_reporter.names import function_of, matches
 from seatrial.core.records.cause import INFRASTRUCTURE_KINDS, SCORE_KINDS, Cause
 from seatrial.core.records.earlier_runs import EarlierTests
-from seatrial.core.records.plan import Arm, environment_of
+from seatrial.core.records.environment import Environment
+from seatrial.core.records.plan import Arm, SuiteJob, environment_of, step_of
 from seatrial.core.records.report import CheckReport, Judgement, Status
 from seatrial.core.records.results import Attempt, TestResult, is_whole
 from seatrial.core.units import and_more, counted
@@ -43,7 +44,8 @@ class FileCase(Case):
     def _baseline_tests(self) -> Iterator[EarlierTests]:
         """Yield the tests of each attempt on the baseline. At another commit, the change may have removed some."""
         new, old = (environment_of(self.job, self.check, arm) for arm in ("candidate", "baseline"))
-        reference = EarlierTests(where="on the baseline", tests=[])
+        reference = EarlierTests(where="on the baseline" if old else "at the merge base", tests=[])
+        old = old or self._merge_base
         if old and old.source:
             is_edited, has_other_stack = self.check.since_base == "edited", replace(old, source=None) != new
             reference = replace(reference, is_edited=is_edited, has_other_source=True, has_other_stack=has_other_stack)
@@ -51,11 +53,20 @@ class FileCase(Case):
 
     def awaits_baseline(self) -> bool:
         """Return whether the file passes so far, but only a run on the baseline can show that it lost no tests."""
-        if not (has_unexplained_skips(self.tests) or self._has_generated_tests()):
-            return False
-        if self.check.advisory or self._baseline_since() or not self.has_baseline_stack:
+        if self.has_baseline_stack:
+            may_have_lost = has_unexplained_skips(self.tests) or self._has_generated_tests()
+        else:
+            is_first_look = self._merge_base is not None and self.check.id not in self.coverage.earlier
+            may_have_lost = is_first_look and has_unexplained_skips(self.tests)
+        if not may_have_lost or self.check.advisory or self._baseline_since():
             return False
         return self.judge().status == "pass" or self.is_excused()
+
+    @functools.cached_property
+    def _merge_base(self) -> Environment | None:
+        if isinstance(self.job, SuiteJob) and self.check.since_base != "new":
+            return step_of(self.job, self.check).merge_base
+        return None
 
     def may_retry(self, arm: Arm, cause_kinds: Collection[str]) -> bool:
         latest, globs = self.latest(arm), list(self.check.retries)
@@ -125,7 +136,8 @@ class FileCase(Case):
             advice = "quarantine the whole file, or move that test"
             summary = f"its metrics cannot be judged while a test of it fails: {advice}"
             return replace(judged, status="inconclusive", summary=summary)
-        baseline = self._baseline_since()
+        # A merge base that cannot run holds nothing back, or no pull request could repair it.
+        baseline = self._baseline_since() if self.has_baseline_stack else None
         if baseline and (baseline.outcome == "blocked" or not baseline.has_run) and has_unexplained_skips(self.tests):
             summary = f"{judged.summary}; the baseline could not show whether it skips them too: {baseline.summary}"
             return replace(judged, status="inconclusive", summary=summary, cause=baseline.cause)

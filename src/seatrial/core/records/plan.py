@@ -272,6 +272,8 @@ class CommandCheck(Check, frozen=True, kw_only=True):
     merge_base_argv: list[str] | None = None
     # How it has changed since the commit of the baseline or the merge base. None if there is no such commit.
     since_base: Literal["same", "edited", "new"] | None = None
+    # Set if the file had another name at that commit.
+    file_at_base: str | None = None
     cwd: str = "."
     timeout: float
     disabled: str | None = None

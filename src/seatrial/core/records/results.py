@@ -274,6 +274,9 @@ class Inputs(Record, frozen=True, kw_only=True):
     scopes: dict[str, InputScope]
     # The key of each check's scope, by the check's id.
     checks: dict[str, str]
+    # A hash of the untracked files that a checkout of another commit shares, and whether there was code besides.
+    untracked: str = ""
+    has_new_code: bool = False
     # Why the list of files is incomplete.
     doubt: str | None = None
     # The session ended in order, and recorded which files its checks had written.

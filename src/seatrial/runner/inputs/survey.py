@@ -15,6 +15,7 @@ from seatrial.core.records.environment import Environment, Target
 from seatrial.core.records.inventory import Inventory
 from seatrial.core.records.plan import Job
 from seatrial.core.records.results import Inputs, InputScope
+from seatrial.core.untracked import new_code
 from seatrial.infra.containers.node import NodeContext
 from seatrial.infra.preflight.probing import take_inventory
 from seatrial.planning.scripts import calls_shared_client
@@ -96,6 +97,8 @@ class Survey:
             logs=sorted(map(printable, logs)),
             scopes=scopes,
             checks=checks,
+            untracked=self._untracked(),
+            has_new_code=bool(self._new_code),
             doubt=self.trees.doubt,
         )
 
@@ -128,6 +131,20 @@ class Survey:
             for name in self._hashes
             if name in self.not_ignored or (name in self.source and name.endswith(CODE_SUFFIXES))
         ]
+
+    def was_made_by_a_run(self, path: Path, status: os.stat_result) -> bool:
+        return self._outputs.is_as_left(self.trees.name_of(path), status)
+
+    def _untracked(self) -> str:
+        """Return a hash of the untracked inputs that a checkout of another commit would share."""
+        new_work = {self.trees.name_of(self.trees.top / name) for name in self._new_code}
+        names = (self.source.keys() & self._hashes.keys()) - self.tracked - new_work
+        shared = (name for name in names if not self._outputs.is_as_left(name, self.source[name]))
+        return digest({printable(name): self._hashes[name] for name in sorted(shared) if not name.endswith(PROSE)})
+
+    @functools.cached_property
+    def _new_code(self) -> list[str]:
+        return new_code(self.trees.top)
 
     def _hash(self, listing: Listing) -> dict[str, str]:
         """Return a hash or a stamp of each input.

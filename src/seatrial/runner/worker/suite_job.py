@@ -118,8 +118,9 @@ class _StepRunner:
     def _run_once(self, check: CommandCheck, arm: Arm, round: int, without: Sequence[str] = ()) -> Attempt:
         step, recorder = self._step, self._recorder
         if arm == "baseline" and step.baseline:
+            file = check.file_at_base if step.baseline.source else None
             step = replace(step, environment=step.baseline)
-            check = replace(check, argv=check.baseline_argv or check.argv)
+            check = replace(check, argv=check.baseline_argv or check.argv, file=file or check.file)
         pending = recorder.begin(check, arm, round=round, environment=step.environment)
         if not isinstance(kind := kind_of(check), CommandKind):
             return recorder.finish(
