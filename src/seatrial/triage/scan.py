@@ -39,6 +39,7 @@ _EXIT = re.compile(r"exit(?:ed with)? (?:code|status)|^make: ")
 _PASSED_ON = re.compile(r"graph failed: |Worker failed with error")
 _PANIC = re.compile(r"' (?:\(\d+\) )?panicked at \S+:$")
 _IN_REQUEST = re.compile(r"Exception in ASGI application|Error (?:in|handling) .*(?:request|completion)")
+_DROPS_WORK = re.compile(r"(?i)\bfailed\b.*\b(?:skipp(?:ing|ed)|giving up|moving on)\b")
 _FATAL = re.compile(r"hit an exception|failed to start|fatal error|^Process \S+:$|^Error executing job", re.IGNORECASE)
 
 
@@ -290,6 +291,7 @@ class Scan:
         announced = any(_FATAL.search(line.text) for line in lead_in)
         # PyTorch puts the rank before a traceback only when nothing caught the exception.
         clue.fatal = bool(failed_check) or announced or "rank" in excerpt.line.process
+        clue.fatal |= any(line.loud and _DROPS_WORK.search(line.text) for line in lead_in)
         stopping = self._clues.is_stopping(clue.number) and not (announced or excerpt.heading or clue.rule)
         clue.in_shutdown |= stopping and _is_in_server(excerpt)
         clue.in_request = any(_IN_REQUEST.search(line.text) for line in lead_in)

@@ -337,3 +337,17 @@ def test_a_wrapper_that_gives_no_reason_does_not_restate_its_cause():
 def test_the_exception_of_a_ray_worker_is_found_whatever_its_name(own):
     wrapper = traceback("ray.exceptions.RayTaskError(Odd): ray::Pool.fill() (pid=7, ip=10.0.0.2)")
     assert cause_of(wrapper, '  File "/app/pool.py", line 3, in fill', "    f()", own) == ("code-error", own)
+
+
+@pytest.mark.parametrize(
+    ("report", "expected"),
+    [
+        ("ERROR - sweep - Model 2 failed, skipping it.", "dependency"),
+        ("ERROR - sweep - Model 2 failed: moving on", "dependency"),
+        ("WARNING - sweep - The plug-in failed to load, skipping it.", "none"),
+    ],
+)
+def test_work_on_other_items_does_not_make_up_for_one_that_was_dropped(report, expected):
+    missing = traceback("ModuleNotFoundError: No module named 'pool'", "sweep")
+    work = [f"step {number} loss 0.5" for number in range(1200)]
+    assert cause_of(f"2026-03-09 04:27:44 {report}", missing, *work)[0] == expected

@@ -74,6 +74,12 @@ rules:
       required keyword-only argument, incompatible function arguments, "argument(s) but received", is missing value for argument,
       "() Expected a value of type", was specified but unrecognised, Mismatched number of arguments, Mismatched type on argument]
     advice: A caller and its callee disagree, as they do when one of two packages is bumped alone. Align their versions.
+  - id: flag-run-as-a-command
+    role: suspect
+    kind: code-error
+    contains: [command not found]
+    pattern: ': --?\w[^\s:]*: command not found$'
+    advice: The line above this flag lacks its final backslash, or has a space or a comment after it.
   - id: missing-program
     role: suspect
     kind: dependency

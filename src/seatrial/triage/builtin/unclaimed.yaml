@@ -133,4 +133,4 @@ rules:
     kind: bad-config
     pattern: '^(Value|NotImplemented)Error: .*(\b(un|not (yet |currently )?|only )support|\b(unknown|unrecognized|invalid|not a valid|is required|requires|one of|choose from)\b|must (be )?(set|provide|specif|enable|disable|positive|at least|between))|^AssertionError: .*\b(un|not )supported'
     frames: '\A(?![\s\S]* in _?(forward|apply|__call__|run_batch|prepare|sample)\w*\Z)(?![\s\S]*/(torch|jax|numpy|aiter|triton|flashinfer|json)/.*\Z)'
-    unless: '\b(shapes?|tensors?|contiguous|stride|operand|literal|index|DTensor|kernel name)\b'
+    unless: '\b(shapes?|tensors?|contiguous|stride|operand|literal|format specifier|index|DTensor|kernel name)\b'
