@@ -22,6 +22,7 @@ from seatrial.core.secrets import holds_secret, is_secret_name, secret_flags
 from seatrial.planning.inputs import UNREADABLE, hash_directory, hash_file, image_files
 from seatrial.planning.manifest.schema import AUTO, HOST, Manifest, Variant
 from seatrial.planning.manifest.stack_schema import Hardware, Stack
+from seatrial.planning.step_inputs import ScriptInputs, script_inputs
 from seatrial.planning.suites.discovery import Registration, collect
 
 # Recorded seconds by hardware name and subject: a test file's path, or a check's id.
@@ -63,6 +64,7 @@ class Context:
     # By hardware: the test files that suites take at any cadence, and the globs of `may_skip` with their reasons.
     suite_files: dict[str, dict[str, str]] = field(default_factory=dict)
     _hashes: dict[str, dict[str, str]] = field(default_factory=dict)
+    _by_script: dict[str, ScriptInputs] = field(default_factory=dict)
 
     def hardware(self, variant: Variant[Any]) -> Hardware:
         return self.manifest.hardware.get(variant.hardware, Hardware())
@@ -144,6 +146,12 @@ class Context:
                 self._hashes[file] = self._hash(file)
             found |= self._hashes[file]
         return found
+
+    def script_inputs(self, script: str) -> ScriptInputs:
+        """Return the files that a set-up step's script is known to read."""
+        if script not in self._by_script:
+            self._by_script[script] = script_inputs(script, self.manifest.root)
+        return self._by_script[script]
 
     def _hash(self, file: str) -> dict[str, str]:
         root = self.manifest.root

@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import os
-import re
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
@@ -16,7 +15,6 @@ from seatrial.core.placeholders import ENV_PREFIX, names_in, shell_command
 from seatrial.core.records.environment import Environment, ImageBuild, Layer, StackComponent
 from seatrial.core.records.plan import Arm
 from seatrial.planning.context import Context
-from seatrial.planning.inputs import is_file
 from seatrial.planning.manifest.schema import Variant
 from seatrial.planning.manifest.stack_schema import Build, SetupStep, StackUse
 from seatrial.planning.overrides import entry_images, is_named
@@ -174,14 +172,21 @@ def _layer(
 ) -> Layer:
     # A container inherits no variables, so those of the host that the script names are passed in.
     outer = {own.removeprefix(ENV_PREFIX): f"{{{own}}}" for own in names_in(step.run) if own.startswith(ENV_PREFIX)}
-    inputs = context.inputs(_step_inputs(context, variant, name, step))
-    return Layer(name=name, argv=shell_command(step.run, values), env=outer | env, inputs=inputs, timeout=step.timeout)
+    found, listed = context.script_inputs(step.run), context.inputs(_listed_inputs(context, variant, name, step))
+    inputs, named = listed | found.hashes, sorted({*listed, *found.named})
+    return Layer(
+        name=name,
+        argv=shell_command(step.run, values),
+        env=outer | env,
+        inputs=inputs,
+        named=named if len(named) < len(inputs) else None,
+        timeout=step.timeout,
+    )
 
 
-def _step_inputs(context: Context, variant: Variant[Any], name: str, step: SetupStep) -> list[str]:
-    """Return the files of the checkout that the step's script names, and those that its `inputs` match."""
-    root, words = context.manifest.root, {os.path.normpath(word) for word in re.findall(r"[\w./+@-]+", step.run)}
-    files = sorted(word for word in words if not word.startswith(("/", "..")) and is_file(root / word))
+def _listed_inputs(context: Context, variant: Variant[Any], name: str, step: SetupStep) -> list[str]:
+    """Return the files of the checkout that the step's `inputs` match."""
+    root, files = context.manifest.root, []
     for pattern in step.inputs:
         glob = f"{pattern.rstrip('/')}/**/*" if (root / pattern).is_dir() else pattern
         if glob not in context.globbed:

@@ -29,6 +29,7 @@ from seatrial.infra.preflight.rules import inspect
 from seatrial.infra.processes.supervised import cause_in
 from seatrial.planning.manifest.schema import HOST
 from seatrial.planning.narrowing import keep_checks
+from seatrial.planning.step_inputs import advice_on_inputs
 from seatrial.runner.sameness import Sameness
 
 if TYPE_CHECKING:
@@ -251,7 +252,10 @@ class StackPreparer:
         return replace(self._provider.pinned(environment), image=tag or environment.image, build=build)
 
     def _cause_of(self, error: StepFailed) -> Cause:
-        return replace(cause_in(error.log, "image", error.summary), path=str(error.log.relative_to(self._directory)))
+        cause = cause_in(error.log, "image", error.summary)
+        if error.summary.startswith("set-up step") and _is_own_failure(cause):
+            cause = replace(cause, advice=advice_on_inputs(error.log) or cause.advice)
+        return replace(cause, path=str(error.log.relative_to(self._directory)))
 
     def _note_failed_step(self, use: Use, error: StepFailed) -> None:
         cause = self._cause_of(error)

@@ -5,7 +5,8 @@ import zipfile
 
 import pytest
 
-from helpers.trials import write_manifest
+from helpers.support import Project
+from helpers.trials import commit, write_manifest
 
 USES_PACKAGE = """
     import subprocess
@@ -62,3 +63,35 @@ def test_a_failed_step_fails_the_run_and_is_not_kept_where_other_hardware_has_an
         statuses = project.run("run", "--json", *flags, env=env, expect=1).statuses
         assert statuses == {"preflight/h@host/setup": "fail", "s/test_a.py": "untested"}
     assert env["COUNT"].read_text() == "\n\n"
+
+
+def test_a_step_that_installs_the_checkout_gets_only_its_source_and_runs_again_when_that_changes(project, env):
+    project.write("test_a.py", "import pkg, sys; sys.exit(pkg.CODE)")
+    project.write("pyproject.toml", "[project]\nname = 'pkg'\nversion = '1'")
+    project.write("src/pkg/__init__.py", "from .nested.code import CODE")
+    project.write(".gitignore", "data")
+    for name in ("data/big", "env/pyvenv.cfg"):
+        project.write(name)
+    project.write("lib/code.py", "CODE = 0")
+    commit(Project(project / "lib"))
+    for link, target in {"src/pkg/nested": "../../lib", "src/pkg/weights": "../../data"}.items():
+        (project / link).symlink_to(target)
+    step = """echo >>"$COUNT"; [ -z "$(find . -name big -o -name pyvenv.cfg -o -name .git)" ]
+        pip install -q --no-index --no-build-isolation ."""
+    stacks = {"h": {"python": sys.executable, "setup": {"pkg": step}}}
+    write_manifest(project, stacks=stacks, suites={"s": {"files": "test_a.py"}})
+    commit(project)
+    project.run("run", env=env)
+    project.write("run.log")
+    project.run("image", "check", env=env)
+    assert env["COUNT"].read_text() == "\n"
+    project.write("lib/code.py", "CODE = 1")
+    assert project.run("run", "--json", env=env, expect=1).statuses == {"s/test_a.py": "fail"}
+
+
+@pytest.mark.parametrize("script", ["cd kernels", "cat kernels/*.cu", "{python} -m kernels.build"])
+def test_a_step_that_misses_a_file_is_told_of_inputs(project, env, script):
+    for name in ("test_a.py", "kernels/a.cu", "kernels/build.py"):
+        project.write(name)
+    write_manifest(project, stacks={"h": {"setup": {"k": script}}}, suites={"s": {"files": "test_a.py"}})
+    assert "add that to its `inputs`" in project.run("run", env=env, expect=1).out

@@ -110,6 +110,8 @@ class Layer(Record, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     # Hashes of the checkout's files that it can read, by path.
     inputs: dict[str, str] = {}
+    # The inputs that may name a mount, if it also has others: the files of a directory that it gives to pip.
+    named: list[str] | None = None
     timeout: float
     # For a component, what was asked for. {ref} is filled in once a branch has been pinned.
     ref: str | None = None

@@ -36,6 +36,7 @@ from seatrial.infra.processes.supervised import Command
 from seatrial.infra.registry.client import Hidden, NoMatch
 from seatrial.infra.registry.resolve import resolve
 from seatrial.planning.inputs import hash_file
+from seatrial.planning.step_inputs import hash_contents
 
 REPOSITORY = "localhost/seatrial-setup"
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -115,7 +116,8 @@ def set_up(base: PinnedImage, environment: Environment, refs: Mapping[str, str],
     image, key = base, base.short_id
     for step in layer_steps(environment, refs, context):
         layer, argv, env = step.layer, step.argv, step.env
-        mounts = _mounts_for(environment.mounts, context.root, [*argv, *env.values()], layer.inputs)
+        named = layer.inputs if layer.named is None else layer.named
+        mounts = _mounts_for(environment.mounts, context.root, [*argv, *env.values()], named)
         place = str(context.root) if layer.inputs else None
         key = digest([key, argv, step.public_env, layer.inputs, place, step.moving, *(mount.stamp for mount in mounts)])
         key = context.own_key(key)
@@ -210,7 +212,7 @@ def _save_squashed(
 def copy_inputs(layer: Layer, root: Path, directory: Path) -> None:
     """Copy a step's inputs. It sees no more of the checkout, so it cannot change that or go stale unnoticed."""
     for file, expected in layer.inputs.items():
-        if hash_file(root / file) != expected:
+        if hash_file(root / file) != expected and hash_contents(root / file) != expected:
             raise InfrastructureError(f"{file} has changed since the run was planned, and {layer.name} reads it")
         (directory / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(root / file, directory / file)
