@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from helpers.manifests import CLEAN
-from helpers.support import CHECKOUT
+from helpers.support import CHECKOUT, Project
+from helpers.trials import commit
 
 
 def plan_of(project, text, *flags):
@@ -189,6 +190,12 @@ def test_init_writes_a_starter_that_passes_and_never_overwrites(project):
 
 
 def test_init_takes_up_the_tests_that_are_there(project):
-    project.write("tests/deep/test_mine.py", "def test_it():\n    assert True\n")
+    project.write("src/mine/__init__.py")
+    project.write("tests/deep/test_mine.py", "def test_it():\n    import mine\n")
+    project.write(".gitignore", "scratch")
+    for other in ("tests/scratch", "tests/nested"):
+        project.write(f"{other}/test_other.py", "def test_it():\n    assert False\n")
+    commit(Project(project / "tests/nested"))
+    commit(project)
     project.run("init")
     assert project.run("run", "--json").statuses == {"unit/tests/deep/test_mine.py": "pass"}

@@ -1,5 +1,7 @@
 """The manifest that `init` proposes."""
 
+import pytest
+
 from seatrial.core.records.selection import Event, Selection
 from seatrial.integrations.starter.text import propose
 from seatrial.planning.build import build_plan, choose_builds
@@ -89,3 +91,65 @@ def test_a_repository_without_calls_gets_one_suite_on_the_host_whatever_its_dire
     manifest = proposed(project)
     (job,) = build_plan(manifest, Selection(), {}).jobs
     assert (len(job.checks), job.environments[0].image, [one.entry for one in manifest.builds]) == (2, None, ["image"])
+
+
+def planned_files(project, *names, text="def test_it(): pass"):
+    for name in names:
+        project.write(name, text)
+    return {check.file for _, check in build_plan(proposed(project), Selection(), {}).checks()}
+
+
+def test_a_repository_without_calls_gets_every_file_that_pytest_collects(project):
+    wanted = {"test_top.py", "pkg/test_x.py", "pkgs/a/tests/io_test.py", "my [tests]/deep/test_x.py"}
+    project.write("pkgs/a/env/pyvenv.cfg")
+    project.write("pkg/test_utils.py", "def helper(): pass")
+    project.write("pkg/test_imported.py", "from cases import *")
+    others = ("pkgs/a/env/test_x.py", "pkgs/a/build/lib/test_x.py", "pkg/third_party/z/test_x.py", ".tox/test_x.py")
+    assert planned_files(project, *wanted, *others) == wanted | {"pkg/test_imported.py"}
+    text = (project / "seatrial.yaml").read_text()
+    assert "'pkg/third_party', as it holds" in text and "'pkg/test_utils.py', as it has no test" in text
+    assert not propose(project.path).files
+    project.write("pkg/new/test_later.py")
+    later = build_plan(load_manifest(project.path), Selection(), {})
+    assert "pkg/new/test_later.py" in {check.file for _, check in later.checks()}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "wanted"),
+    [
+        ("pytest.ini", "[pytest]\npython_files = check_*.py", "a/check_x.py"),
+        ("pyproject.toml", "[tool.pytest.ini_options]\ntestpaths = ['b/c', 'v*r']", "b/c/test_x.py vendor/test_x.py"),
+        ("pyproject.toml", "[tool.pytest]\ntestpaths = ['a/check_x.py']", "a/check_x.py"),
+        ("setup.cfg", "[tool:pytest]\nnorecursedirs = b/c", "a/test_x.py b/test_x.py"),
+        ("tox.ini", "[pytest]\naddopts = -q --ignore=b/ --ignore-glob '*/no*'", "a/test_x.py"),
+        ("pyproject.toml", "[broken", "a/test_x.py b/test_x.py b/c/test_x.py"),
+    ],
+)
+def test_pytests_settings_choose_the_files(project, name, settings, wanted):
+    project.write(name, settings)
+    files = ("a/check_x.py", "a/test_x.py", "b/test_x.py", "b/c/test_x.py", "vendor/test_x.py")
+    assert planned_files(project, *files) == set(wanted.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "uses_pytest"),
+    [("class TestA(unittest.TestCase): ...", False), ("def test_it(): ...", True), ("from . import TestA", True)],
+)
+def test_files_run_as_scripts_only_if_they_need_no_pytest(project, source, uses_pytest):
+    project.write("tests/test_a.py", f"{source}\nif __name__ == '__main__': unittest.main()")
+    ((_, check),) = build_plan(proposed(project), Selection(), {}).checks()
+    assert ("pytest" in check.argv) == uses_pytest
+
+
+def test_a_repository_without_calls_gets_an_overlay_of_its_own_packages_and_takes_pull_requests(project):
+    project.write("tests/test_a.py", "def test_it():\n    import app")
+    project.write("src/app/__init__.py", "import shared\nimport kernels\nimport foreign")
+    for place, package in {"libs/s": "src/shared", "libs/u": "unused", "k": "kernels", "vendor/f": "foreign"}.items():
+        project.write(f"{place}/pyproject.toml")
+        project.write(f"{place}/{package}/__init__.py")
+    project.write("k/csrc/a.cu")
+    manifest = proposed(project)
+    (job,) = build_plan(
+        manifest, apply_trigger(manifest.triggers, Selection(event=Event(kind="pull_request"))), {}
+    ).jobs
+    assert job.environments[0].overlay == ["src", "libs/s/src"]

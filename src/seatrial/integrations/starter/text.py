@@ -12,17 +12,17 @@ import yaml
 from seatrial.core.platforms import PLATFORM_OF
 from seatrial.core.units import counted
 from seatrial.integrations.starter.builds import Dockerfile, build_entry, find_dockerfiles, propose_builds
+from seatrial.integrations.starter.overlay import propose_overlay
+from seatrial.integrations.starter.plain_tests import PlainTests, find_tests
 from seatrial.integrations.starter.suites import ProposedSuite, propose_hardware, propose_suites
-from seatrial.planning.suites.discovery import collect, has_registrations, matching_files
+from seatrial.planning.suites.discovery import collect, has_registrations
 
 SCHEMA_NAME = "seatrial.schema.json"
 _HEAD = f"# yaml-language-server: $schema={SCHEMA_NAME}\nversion: 1\n"
-_PLAIN_SUITE = """\
-suites:
-  unit:
-    files: ["{pattern}"]  # each file is one check
-    run_with: {run_with}
-    timeout: 20m
+_PLAIN_TRIGGERS = """\
+triggers:
+  pull-request: {event: pull_request}
+  nightly: {event: schedule, cron: "0 3 * * *"}
 """
 _RECIPE = """\
 # To try a served model, uncomment these. A stack with no image runs on this host.
@@ -61,7 +61,8 @@ class TestPlatform(unittest.TestCase):
 if __name__ == "__main__":
     unittest.main()
 '''
-_IMPORT = re.compile(rb"^(?:from|import) +(\w+)", re.MULTILINE)
+_SMOKE_PATH = "tests/test_smoke.py"
+_OF_OVERLAY = "tests import these packages from the checkout"
 
 
 @dataclass(frozen=True)
@@ -78,17 +79,32 @@ def propose(root: Path) -> Starter:
     dockerfiles = find_dockerfiles(root)
     if any(suite.skip_reason is None for suite in suites):
         return _from_registrations(root, suites, dockerfiles)
-    patterns = ("tests/**/test_*.py", "test/**/test_*.py")
-    pattern = next((pattern for pattern in patterns if matching_files(root, [pattern])), patterns[0])
-    tests = matching_files(root, [pattern])
-    run_with = "script" if all(b"__main__" in (root / test).read_bytes() for test in tests) else "pytest"
+    return _from_test_files(root, find_tests(root), dockerfiles)
+
+
+def _from_test_files(root: Path, tests: PlainTests, dockerfiles: list[Dockerfile]) -> Starter:
     chosen: dict[Dockerfile, list[str]] = {one: [] for one in dockerfiles[:1]}
-    sections = [_HEAD, _PLAIN_SUITE.format(pattern=pattern, run_with=run_with)]
+    sections = [_HEAD, "".join(_plain_suite(root, tests)), _PLAIN_TRIGGERS]
     if chosen:
         hint = f"# To run the tests in this image, add `stacks: {{built: {{build: {dockerfiles[0].name}}}}}`.\n"
         sections.append(hint + "".join(_builds(root, dockerfiles, chosen, {})))
-    files = {} if tests else {"tests/test_smoke.py": _SMOKE_TEST}
-    return Starter("\n".join([*sections, _RECIPE]), files, _summary(1, len(tests) or 1, len(chosen)))
+    files = {} if tests.files or (root / _SMOKE_PATH).exists() else {_SMOKE_PATH: _SMOKE_TEST}
+    summary = _summary(1, len(tests.files) or 1, len(chosen))
+    if tests.left_out:
+        summary += ". Its comments name the test files that were left out"
+    return Starter("\n".join([*sections, _RECIPE]), files, summary)
+
+
+def _plain_suite(root: Path, tests: PlainTests) -> Iterator[str]:
+    yield "suites:\n  unit:\n"
+    yield _line(2, "files", tests.globs or ["tests/**/test_*.py"], "each file is one check")
+    if tests.exclude:
+        yield _line(2, "exclude", tests.exclude)
+    yield from (f"    # Left out: {path!r}, as {reason}.\n" for path, reason in sorted(tests.left_out.items()))
+    yield _line(2, "run_with", tests.run_with)
+    if overlay := propose_overlay(root, tests.files):
+        yield _line(2, "overlay", overlay, _OF_OVERLAY)
+    yield _line(2, "timeout", "20m")
 
 
 def _from_registrations(root: Path, found: list[ProposedSuite], dockerfiles: list[Dockerfile]) -> Starter:
@@ -128,7 +144,9 @@ def _builds(
 
 def _stacks(root: Path, suites: list[ProposedSuite], chosen: dict[Dockerfile, list[str]]) -> Iterator[str]:
     yield "stacks:\n  current:\n"
-    yield _line(2, "overlay", _source_directories(root, suites), "tests import these packages from the checkout")
+    yield _line(
+        2, "overlay", propose_overlay(root, {test.file for suite in suites for test in suite.tests}), _OF_OVERLAY
+    )
     if any(test.dialect == "miles" for suite in suites for test in suite.tests):
         yield _line(2, "env", {"MILES_HARDWARE_PLATFORM": "{platform}"})
     has_gpus = any(suite.vendor for suite in suites)
@@ -140,21 +158,6 @@ def _stacks(root: Path, suites: list[ProposedSuite], chosen: dict[Dockerfile, li
     if (root / "requirements.txt").is_file() and not all(suite.vendor for suite in suites):
         step = "setup: {deps: pip install pytest -r requirements.txt}"
         yield f"      # host: {{{step}}}\n" if chosen else f"    # {step}\n"
-
-
-def _source_directories(root: Path, suites: list[ProposedSuite]) -> list[str]:
-    """Return the directories of the checkout from which the tests import packages."""
-    files = {test.file for suite in suites for test in suite.tests}
-    names = {name.decode() for file in files for name in _IMPORT.findall((root / file).read_bytes())}
-    projects = matching_files(root, ["*/pyproject.toml", "*/setup.py"])
-    directories = dict.fromkeys([".", "src", "python", *(file.partition("/")[0] for file in projects)])
-    return [one for one in directories if any(_is_importable(root / one / name) for name in names)]
-
-
-def _is_importable(path: Path) -> bool:
-    # A package may lack `__init__.py`, but a project's directory is no package.
-    is_project = any((path / name).exists() for name in ("pyproject.toml", "setup.py"))
-    return path.with_suffix(".py").is_file() or (not is_project and any(path.glob("**/*.py")))
 
 
 def _names(suites: list[ProposedSuite]) -> list[str]:
