@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 INPUTS = {
-    "checkout": ["ref", "fetch-depth", "persist-credentials"],
+    "checkout": ["ref", "fetch-depth", "submodules", "lfs", "persist-credentials"],
     "upload-artifact": ["name", "path", "overwrite", "retention-days", "include-hidden-files", "if-no-files-found"],
     "download-artifact": ["pattern", "path", "merge-multiple"],
     "cache/restore": ["path", "key", "restore-keys"],

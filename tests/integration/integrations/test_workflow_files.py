@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from helpers.runners import SUITES, WHEEL, two_suites, written
-from helpers.trials import POINT
+from helpers.runners import SUITES, WHEEL, Runners, lint, two_suites, written
+from helpers.support import Project
+from helpers.trials import POINT, commit, git
 from seatrial.core.errors import UsageError
 from seatrial.core.records.selection import Selection
 from seatrial.integrations.github.workflows.matrix import matrix_jobs
@@ -64,6 +65,57 @@ def test_a_run_cancels_only_one_whose_work_it_does(project, triggers, paths, do_
     group = workflow["concurrency"]["group"]
     assert (workflow["on"]["push"].get("paths"), "'push'" not in group) == (paths, do_pushes_cancel)
     assert "inputs.only" in group and group.index("pull_request.number") < group.index("github.ref")
+
+
+def with_submodule_and_lfs(project, lfs, install=WHEEL):
+    project.write("lib/pyproject.toml")
+    commit(Project(project / "lib"))
+    project.write(".gitmodules", '[submodule "lib"]\npath = lib\nurl = ./lib')
+    project.write("data/a.bin")
+    project.write(".gitattributes", f"{lfs} filter=lfs")
+    two_suites(project, triggers=REQUESTS, github={"install": install})
+
+
+@pytest.mark.parametrize(
+    ("lfs", "install", "to_test", "to_install"),
+    [
+        ("*.bin", WHEEL, {"submodules": "recursive", "lfs": "true"}, {}),
+        ("*.whl", WHEEL, {"submodules": "recursive", "lfs": "true"}, {"lfs": "true"}),
+        ("*.none", "./lib", {"submodules": "recursive"}, {"submodules": "recursive"}),
+    ],
+)
+def test_jobs_fetch_the_submodules_and_lfs_files_that_they_need(project, lfs, install, to_test, to_install):
+    with_submodule_and_lfs(project, lfs, install)
+    for name, job in (item for workflow in written(project).values() for item in workflow["jobs"].items()):
+        for inputs in (step["with"] for step in job["steps"] if "checkout" in step.get("uses", "")):
+            wanted = (to_test if name in ("plan", "test") else to_install) | {"persist-credentials": "false"}
+            assert {key: value for key, value in inputs.items() if key not in ("ref", "fetch-depth")} == wanted
+
+
+def test_a_clone_without_its_submodules_gives_the_same_workflows(project, tmp_path):
+    with_submodule_and_lfs(project, "*.bin")
+    git(project, "clone", "-q", ".", str(tmp_path / "clone"))
+    assert written(Project(tmp_path / "clone")) == written(project)
+
+
+@pytest.mark.actions
+def test_workflows_that_fetch_submodules_and_lfs_files_pass_actionlint(project):
+    with_submodule_and_lfs(project, "*.bin")
+    project.run("github", "workflow", "-o", "out")
+    lint(project / "out")
+
+
+@pytest.mark.parametrize(("is_moved", "depth"), [(False, "2"), (True, "0")])
+def test_jobs_get_all_history_if_a_pull_request_moves_a_submodule(project, is_moved, depth):
+    with_submodule_and_lfs(project, "*.none")
+    base = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=project.path, text=True).strip()
+    if is_moved:
+        commit(Project(project / "lib"))
+    project.write("src/a.py")
+    commit(project)
+    runners = Runners(project)
+    runners.plan("merge_group", {"merge_group": {"base_sha": base, "base_ref": "refs/heads/target"}})
+    assert runners.outputs["depth"] == depth
 
 
 def test_check_finds_stale_missing_and_unneeded_files(project):

@@ -18,6 +18,7 @@ from seatrial.integrations.github.workflows.matrix import (
     time_limit_warnings,
 )
 from seatrial.integrations.github.workflows.preflight import (
+    checkout_notes,
     default_runner_notes,
     install_warnings,
     require_installable,
@@ -76,7 +77,7 @@ def generate(manifest: Manifest) -> Workflows:
     files = _files(manifest, steps, plan_runner(manifest, jobs))
     require_installable(manifest, steps)
     notes = list(dict.fromkeys([*unmatched_globs(manifest, steps), *warnings]))
-    advice = [*install_warnings(manifest, steps, matrix), *default_runner_notes(manifest, jobs)]
+    advice = [*install_warnings(manifest, steps, matrix), *default_runner_notes(manifest, jobs), *checkout_notes(steps)]
     return Workflows(files, notes, advice)
 
 

@@ -29,6 +29,7 @@ from seatrial.core.store import Run, list_runs, read_record, write_record
 from seatrial.core.units import counted
 from seatrial.infra.images.building import check_build
 from seatrial.integrations.github.job_environment import variable
+from seatrial.integrations.github.workflows.contents import moves_submodule
 from seatrial.integrations.github.workflows.matrix import (
     MatrixJob,
     matrix_jobs,
@@ -258,7 +259,9 @@ def plan_part(manifest: Manifest, plan: Plan, observer: Observer) -> dict[str, s
     source = run.info().source
     fails_fast = "true" if plan.selection.fail_fast else "false"
     outputs = {"run": run.id, "commit": source.commit if source else "", "fail_fast": fails_fast}
-    outputs["depth"] = str(fetch_depth(manifest.root, plan.selection.commits.values()))
+    depth = fetch_depth(manifest.root, plan.selection.commits.values())
+    # Submodules are cloned to the same depth, which need not reach the commit that the parent has.
+    outputs["depth"] = str(0 if depth > 1 and moves_submodule(manifest.root) else depth)
     return outputs | {stage: _matrix_output(entries) for stage, entries in matrices.items()}
 
 

@@ -64,6 +64,14 @@ def install_warnings(manifest: Manifest, steps: StepBuilder, matrix: list[Matrix
         yield f"note: jobs install Seatrial from {source.location}. If that is private, set `github.install_secret`."
 
 
+def checkout_notes(steps: StepBuilder) -> Iterator[str]:
+    """Notes of what runners need in order to fetch the repository's submodules and LFS files."""
+    if steps.contents.submodules:
+        yield "note: jobs fetch submodules, and fail on a private one. Give that one `update = none` in .gitmodules."
+    if steps.contents.lfs_files:
+        yield "note: jobs fetch Git LFS files, so your own runners need git-lfs."
+
+
 def default_runner_notes(manifest: Manifest, jobs: list[Job]) -> Iterator[str]:
     """A note of the default labels that GPU jobs ask for, since a job waits a day if no runner has its labels."""
     unnamed = {HOST} if AUTO in manifest.hardware and manifest.hardware[AUTO].runner else {HOST, AUTO}

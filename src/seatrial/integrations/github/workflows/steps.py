@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from seatrial.integrations.github.job_environment import GHCR
+from seatrial.integrations.github.workflows.contents import Contents
 from seatrial.integrations.github.workflows.matrix import all_stacks
 from seatrial.integrations.github.workflows.rendering import YamlMap, expression, literal
 from seatrial.planning.manifest.schema import Manifest
@@ -237,13 +238,15 @@ class StepBuilder:
     source: InstallSource | None
     # The access to GitHub's registry that the manifest's images need: none, read or write.
     packages: str
+    contents: Contents
 
     @classmethod
     def of(cls, manifest: Manifest) -> "StepBuilder":
         path = literal(dir_in_repository(manifest.root) + manifest.path.name)
         written = manifest.github.install or own_origin()
         source = InstallSource.parse(written, posixpath.dirname(path)) if written else None
-        return cls(manifest.github, path, source, manifest.github.permissions.get("packages", _packages(manifest)))
+        packages = manifest.github.permissions.get("packages", _packages(manifest))
+        return cls(manifest.github, path, source, packages, Contents.of(manifest.root))
 
     @property
     def name(self) -> str:
@@ -262,10 +265,10 @@ class StepBuilder:
         ref = self.settings.actions.get(action, _PINS[action][0])
         return {"uses": f"actions/{action}{part}@{ref}", "with": inputs}
 
-    def checkout(self, ref: str | None = None, *, depth: int | str | None = None) -> YamlMap:
-        return self.uses(
-            "checkout", {"ref": ref and expression(ref), "fetch-depth": depth, "persist-credentials": False}
-        )
+    def checkout(self, ref: str | None = None, *, depth: int | str | None = None, needed: str = ".") -> YamlMap:
+        """The step that checks a commit out, with submodules and LFS files if the `needed` path has any."""
+        inputs = {"ref": ref and expression(ref), "fetch-depth": depth, **self.contents.checkout_inputs(needed)}
+        return self.uses("checkout", {**inputs, "persist-credentials": False})
 
     def install(self) -> list[YamlMap]:
         steps: list[YamlMap] = []
@@ -281,7 +284,7 @@ class StepBuilder:
     def install_alone(self, ref: str | None = None) -> list[YamlMap]:
         """The install steps for a job that needs no checkout unless Seatrial itself is in the repository."""
         if self.source and self.source.is_in_repository:
-            return [self.checkout(ref), *self.install()]
+            return [self.checkout(ref, needed=self.source.location), *self.install()]
         return self.install()
 
     def before(self) -> list[YamlMap]:
