@@ -99,6 +99,8 @@ def _resumed_session(args: argparse.Namespace, stored: Run, progress: Progress) 
     executor_named(args.executor or stored.info().executor)
     before, asked = stored.plan(), selection_from(args)
     overrides = {key: value for key, value in asdict(asked).items() if value and key not in ("only", "retries")}
+    if asked.trigger:
+        overrides["has_trigger_of_event"] = False
     manifest = None
     if before.manifest:
         manifest = open_manifest(args.file or _manifest_of(stored, Path(before.root) / before.manifest))

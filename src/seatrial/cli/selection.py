@@ -56,16 +56,17 @@ def _event_from(args: argparse.Namespace) -> Event | None:
         is_draft=event.is_draft or args.draft,
         branch=args.branch or event.branch,
         changed=[path.strip().replace("\\", "/") for path in args.changed] if args.changed else None,
+        has_given_changes=bool(args.changed),
         base=args.base or event.base,
         cron=args.cron or event.cron,
     )
 
 
 def _require_commit(args: argparse.Namespace) -> None:
-    from seatrial.core.git import resolve_commit
     from seatrial.planning.manifest.load import find_manifest
+    from seatrial.runner.git import resolve_ref
 
-    if resolve_commit(find_manifest(args.file).parent, args.base) is None:
+    if resolve_ref(find_manifest(args.file).parent, args.base) is None:
         raise UsageError(f"--base: git knows no commit '{args.base}' here. Fetch it, or check its name.")
 
 

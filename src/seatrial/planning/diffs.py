@@ -1,19 +1,28 @@
 """Select checks by the files that a push or a pull request changes."""
 
+import functools
 import os
 from collections import defaultdict
+from collections.abc import Callable
 
 from seatrial.core.records.plan import Check, CommandCheck, Job
 from seatrial.core.records.selection import Diff, Selection
+from seatrial.planning.affected_tests import affected_tests
+from seatrial.planning.changed_paths import ChangedPaths
 from seatrial.planning.manifest.schema import Manifest
-from seatrial.planning.manifest.trigger_schema import anchored, is_matched, path_globs
+from seatrial.planning.manifest.trigger_schema import anchored, is_matched, may_be_matched_in, path_globs
 from seatrial.planning.narrowing import answers_to
 
 
 def matching_change(diff: Diff, paths: list[str]) -> str | None:
-    """Return the first changed file that the globs of `paths` include."""
+    """Return the first changed file that the globs of `paths` include, or directory in which they could include one."""
     globs = path_globs(paths, diff.directory)
-    return next((file for file in diff.files if is_matched(anchored(file, diff.directory), globs)), None)
+
+    def is_included(name: str) -> bool:
+        path = anchored(name, diff.directory)
+        return is_matched(path, globs) or (name.endswith("/") and may_be_matched_in(f"{path}/", globs))
+
+    return next(filter(is_included, diff.files), None)
 
 
 def untouched_checks(manifest: Manifest, selection: Selection, jobs: list[Job]) -> dict[str, str]:
@@ -24,22 +33,40 @@ def untouched_checks(manifest: Manifest, selection: Selection, jobs: list[Job]) 
     diff = selection.diff
     edits_manifest = diff is not None and manifest.path.name in diff.files
     trigger = manifest.triggers.get(selection.trigger or "")
-    if selection.has_only_edited_tests and not (edits_manifest and trigger and not trigger.is_for_builds):
+    is_for_tests = trigger is not None and not trigger.is_for_builds
+    if selection.has_only_edited_tests and not (edits_manifest and is_for_tests):
         reason = f"trigger '{selection.trigger}' runs only the test files that the change edits"
-        return {check.id: reason for job in jobs for check in job.checks}
-    if diff is None or edits_manifest:
+        reasons = {check.id: reason for job in jobs for check in job.checks}
+        if diff is None or not is_for_tests:
+            return reasons
+        changed = ChangedPaths(manifest.root, diff)
+    elif diff is None or edits_manifest:
         return {}
+    else:
+        changed = ChangedPaths(manifest.root, diff)
+        reasons = _unmatched_checks(manifest, selection, diff, changed, jobs)
+    tests = [check for job in jobs for check in job.checks if isinstance(check, CommandCheck) and check.has_tests]
+    if any(check.id in reasons for check in tests):
+        base = (selection.event.base if selection.event else None) or selection.changed_since
+        affected = affected_tests(manifest.root, diff.directory.count("/"), base, changed, tests)
+        return {name: reason for name, reason in reasons.items() if name not in affected}
+    return reasons
+
+
+def _unmatched_checks(
+    manifest: Manifest, selection: Selection, diff: Diff, changed: ChangedPaths, jobs: list[Job]
+) -> dict[str, str]:
     paths = {one.name: one.spec.paths for one in manifest.suites} | {
         one.name: one.spec.paths for one in manifest.recipes
     }
     unmatched = {name for name, own in paths.items() if own and matching_change(diff, own) is None}
-    changed = {part for file in diff.files for part in _with_parents(file)}
+    is_changed = functools.cache(changed.__contains__)
     return {
         check.id: f"no changed file matches {', '.join(paths[check.variant])}"
         for job in jobs
-        if not _has_changed_stack(job, diff, changed)
+        if any(check.variant in unmatched for check in job.checks) and not _has_changed_stack(job, diff, is_changed)
         for check in job.checks
-        if check.variant in unmatched and changed.isdisjoint(check.inputs)
+        if check.variant in unmatched and not any(map(is_changed, check.inputs))
         if not any(answers_to(job, check, name) for name in selection.added)
     }
 
@@ -75,14 +102,8 @@ def is_in_scope(selection: Selection, job: Job, check: Check) -> bool:
     return not selection.scope or any(answers_to(job, check, glob) for glob in selection.scope)
 
 
-def _has_changed_stack(job: Job, diff: Diff, changed: set[str]) -> bool:
+def _has_changed_stack(job: Job, diff: Diff, is_changed: Callable[[str], bool]) -> bool:
     """Whether the change reaches the build of the job's image, or one of its set-up steps."""
     builds = (environment.build.name for environment in job.environments if environment.build)
-    layers = (layer for environment in job.environments for layer in environment.layers)
-    return any(name in diff.builds for name in builds) or any(not changed.isdisjoint(one.inputs) for one in layers)
-
-
-def _with_parents(file: str) -> list[str]:
-    """Return a file's path and those of its directories, since an input may be a directory."""
-    parts = os.path.normpath(file).split("/")
-    return ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    inputs = (file for environment in job.environments for layer in environment.layers for file in layer.inputs)
+    return any(name in diff.builds for name in builds) or any(map(is_changed, inputs))

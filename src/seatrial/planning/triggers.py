@@ -83,6 +83,7 @@ def apply_trigger(triggers: Mapping[str, Trigger], selection: Selection) -> Sele
         selection,
         event=replace(event, other_source=None) if _names_pushed_branch(trigger, event) else selection.event,
         trigger=name,
+        has_trigger_of_event=not selection.trigger,
         stack=selection.stack or trigger.stack,
         baseline=selection.baseline if has_baseline else trigger.baseline,
         baseline_run=selection.baseline_run if has_baseline else trigger.baseline_run,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import Path
@@ -13,7 +14,7 @@ from seatrial.core.git import git
 from seatrial.core.records.environment import ImageBuild
 from seatrial.core.records.plan import Plan
 from seatrial.core.records.selection import Diff
-from seatrial.core.textfiles import decode_text
+from seatrial.core.textfiles import decode_text, read_text
 from seatrial.infra.images.building import input_filter, read_inputs
 from seatrial.planning.build import build_of, choose_builds
 from seatrial.planning.diffs import matching_change
@@ -87,15 +88,41 @@ def _changed_inputs(manifest: Manifest, build: ImageBuild, diff: Diff) -> Iterat
     """Yield the changed files among a build's Dockerfile and what that copies. A deleted file counts too."""
     root = manifest.root
     dockerfile, context = root / build.dockerfile, root / build.context
-    own = [dockerfile, dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore"]
+    own = [dockerfile, *_ignore_files(dockerfile, context)]
     sources = read_inputs(dockerfile, build.args, build.target).sources if dockerfile.is_file() else []
     is_copied = input_filter(context, dockerfile, sources)
-    for file in map(os.path.normpath, diff.files):
+    for name in diff.files:
+        file = os.path.normpath(name)
         inside = os.path.relpath(root / file, context)
         # `COPY .` takes in files that decide nothing about the image.
         is_aside = file.endswith(PROSE) or file.startswith(".github/") or file == manifest.path.name
-        if _is_among(root / file, own) or (not (is_aside or inside.startswith("../")) and is_copied(inside)):
+        is_input = _is_among(root / file, own) or (not (is_aside or inside.startswith("../")) and is_copied(inside))
+        if is_input or (name.endswith("/") and _may_hold_input(root / file, dockerfile, context, sources)):
             yield file
+
+
+def _may_hold_input(directory: Path, dockerfile: Path, context: Path, sources: list[str]) -> bool:
+    """Whether a directory could hold a build's Dockerfile, or a file that this copies."""
+    if any(os.path.relpath(path, directory).partition("/")[0] != ".." for path in (dockerfile, context)):
+        return True
+    inside = os.path.relpath(directory, context)
+
+    def reaches(globs: list[str]) -> bool:
+        try:
+            return matching_change(Diff(files=[f"{inside}/"]), globs) is not None
+        except (ValueError, re.error):
+            return True
+
+    ignores = [read_text(file) for file in _ignore_files(dockerfile, context) if file.is_file()]
+    exceptions = re.findall(r"(?m)^\s*!\s*(.*\S)", ignores[0]) if ignores else []
+    is_in_context = not inside.startswith("../")
+    return (
+        is_in_context and reaches(sources) and (input_filter(context, dockerfile, ["."])(inside) or reaches(exceptions))
+    )
+
+
+def _ignore_files(dockerfile: Path, context: Path) -> list[Path]:
+    return [dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore"]
 
 
 def _is_among(path: Path, others: list[Path]) -> bool:

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from seatrial.core.errors import UsageError
-from seatrial.core.git import resolve_commit
 from seatrial.core.records.plan import Plan
 from seatrial.core.records.selection import Diff, Event, Selection
 from seatrial.planning.build import build_plan, require_work
@@ -11,7 +10,7 @@ from seatrial.planning.manifest.schema import Manifest
 from seatrial.planning.overrides import with_described_refs
 from seatrial.planning.triggers import apply_trigger, require_ready
 from seatrial.runner.changed_builds import changed_builds, with_changed_builds
-from seatrial.runner.git import dir_in_repository, with_changes
+from seatrial.runner.git import dir_in_repository, resolve_ref, with_changes
 
 
 class NothingSelected(UsageError):
@@ -30,7 +29,7 @@ def apply_event(manifest: Manifest, selection: Selection) -> Selection:
     if event or selection.trigger:
         selection = apply_trigger(manifest.triggers, selection)
     base, files = (event.base, event.changed) if event else (None, None)
-    if files is None and selection.changed_since and (base := resolve_commit(root, selection.changed_since)):
+    if files is None and selection.changed_since and (base := resolve_ref(root, selection.changed_since)):
         files = with_changes(Event(kind="push", base=base), root).changed
     if files is None:
         return selection

@@ -13,6 +13,7 @@ from seatrial.core.records.selection import Event
 from seatrial.planning.inputs import hash_file
 
 PROSE = (".md", ".rst")
+_SUBMODULE = "160000"
 
 
 def dir_in_repository(root: Path) -> str:
@@ -20,13 +21,46 @@ def dir_in_repository(root: Path) -> str:
     return (git(root, "rev-parse", "--show-prefix") or b"").decode(errors="replace").rstrip("\n")
 
 
+def resolve_ref(root: Path, ref: str) -> str | None:
+    """Return the commit that a user's ref names. A clone may have a branch only as the remote's."""
+    return resolve_commit(root, ref) or resolve_commit(root, f"origin/{ref}")
+
+
 def changed_files(root: Path, commit: str) -> list[str] | None:
-    """Return the tracked files of the whole repository that now differ from a commit, relative to `root`."""
+    """Return the tracked files of the whole repository that now differ from a commit, relative to `root`.
+
+    A changed submodule is named too, with those of its files that git can compare.
+    """
+    names = _changes(root, commit)
+    return None if names is None else [name.removesuffix("/") for name in names]
+
+
+def _changes(root: Path, commit: str) -> list[str] | None:
+    """Return `changed_files`, with a final slash on each directory in which any file may have changed."""
     top = git(root, "rev-parse", "--show-cdup")
-    names = git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--")
-    if top is None or names is None:
+    # The flags overrule the settings that would hide a change.
+    flags = ("--raw", "--no-abbrev", "--no-renames", "--no-relative", "--ignore-submodules=untracked", "-z")
+    listing = git(root, "diff", *flags, commit, "--")
+    if top is None or listing is None:
         return None
-    return [os.path.relpath(root / os.fsdecode(top.strip() + name), root) for name in names.split(b"\0") if name]
+    found, fields = list[str](), listing.split(b"\0")
+    for details, path in zip(fields[::2], fields[1::2], strict=False):
+        name = os.path.relpath(root / os.fsdecode(top.strip() + path), root)
+        old_mode, mode, old, *_ = details.decode().removeprefix(":").split()
+        if _SUBMODULE not in (old_mode, mode):
+            found.append(_marked(root, name))
+        elif (
+            old_mode == mode and (root / name / ".git").exists() and (inside := _changes(root / name, old)) is not None
+        ):
+            found += [name, *(f"{name}/{file}" for file in inside)]
+        else:
+            found.append(f"{name}/")
+    return found
+
+
+def _marked(root: Path, name: str) -> str:
+    """Return a name with a final slash if it is that of a directory, such as a submodule or a link to one."""
+    return f"{name.rstrip('/')}/" if os.path.isdir(root / name) else name  # noqa: PTH112
 
 
 def read_source(root: Path) -> Source | None:
@@ -49,18 +83,20 @@ def with_changes(event: Event, root: Path) -> Event:
     Both stay unknown if git lacks that commit, as on a new branch or in a clone that is too shallow.
     """
     event = replace(event, directory=dir_in_repository(root))
+    if event.has_given_changes:
+        event = replace(event, changed=[_marked(root, name) for name in event.changed or ()])
     if event.base is None:
         return event
-    base = merge_base(event, root) if event.kind == "pull_request" else resolve_commit(root, event.base)
+    base = merge_base(event, root) if event.kind == "pull_request" else resolve_ref(root, event.base)
     if event.changed is not None:
         return replace(event, base=base or event.base)
-    files = changed_files(root, base) if base else None
+    files = _changes(root, base) if base else None
     if files is not None and event.kind == "pull_request" and not (event.head or event.is_queued):
-        files = list(dict.fromkeys([*files, *_untracked_code(root)]))
+        files = list(dict.fromkeys([*files, *untracked_code(root)]))
     return replace(event, base=base, changed=None if files is None else list(map(_printable, files)))
 
 
-def _untracked_code(root: Path) -> list[str]:
+def untracked_code(root: Path) -> list[str]:
     """Return the Python and shell files that git neither tracks nor ignores, which are part of a local change."""
     flags = ("--others", "--exclude-standard", "--exclude=site-packages", "-z")
     names = git(root, "ls-files", *flags, "--", ":/*.py", ":/*.sh") or b""
@@ -78,7 +114,7 @@ def merge_base(event: Event, root: Path) -> str | None:
     # A queue's base holds the pull requests ahead, and GitHub may merge those on this group's result alone.
     target = resolve_commit(root, branches[0]) if event.is_queued and branches else None
     for name in [event.base] if event.base else branches:
-        commits = [resolve_commit(root, name) or "", "HEAD", *filter(None, [target])]
+        commits = [resolve_ref(root, name) or "", "HEAD", *filter(None, [target])]
         if commits[0] and (found := git(root, "merge-base", "--octopus", *commits)):
             return found.decode().strip()
     return None

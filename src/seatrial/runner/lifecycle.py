@@ -21,11 +21,13 @@ from seatrial.core.units import counted
 from seatrial.planning.inputs import hash_file
 from seatrial.planning.manifest.schema import Manifest
 from seatrial.planning.narrowing import keep_checks, map_checks
+from seatrial.planning.triggers import NoTrigger
 from seatrial.report.files import store_reports
 from seatrial.runner.baselines import adopt_baseline
 from seatrial.runner.dockerfiles import read_build_defaults
+from seatrial.runner.events import NothingSelected
 from seatrial.runner.experiments import adopt_stored_results
-from seatrial.runner.git import read_source
+from seatrial.runner.git import read_source, with_changes
 from seatrial.runner.inputs.comparing import differing, resume_error
 from seatrial.runner.inputs.files import note_activity
 from seatrial.runner.origin import read_origin
@@ -35,10 +37,14 @@ from seatrial.runner.refusals import check_runnable
 from seatrial.runner.session import RunResult, Session, SessionOptions, clean_up
 
 _CANCEL_SECONDS = 200.0
+_START_ANEW = "Undo the change, or start a new run without --resume."
 
 
 def replan(run: Run, manifest: Manifest | None, selection: Selection) -> Plan:
-    """Return the plan to resume with. Time limits and test files may have changed, but not what the checks are."""
+    """Return the plan to resume with. Time limits and test files may have changed, but not what the checks are.
+
+    A change selects as it is today, so the run cannot go on if it has come to select other checks.
+    """
     stored = run.plan()
     if manifest is None:
         plan = _with_current_files(stored)
@@ -48,11 +54,33 @@ def replan(run: Run, manifest: Manifest | None, selection: Selection) -> Plan:
             (job.hardware.name, check.subject): check.est_seconds for job, check in stored.checks() if check.est_seconds
         }
         planned = {check.id for _, check in stored.checks()}
-        plan = make_plan(manifest, selection, durations, selected=planned)
-        plan = replace(plan, jobs=keep_checks(plan.jobs, lambda _, check: check.id in planned or not check.is_implied))
+        try:
+            plan = make_plan(manifest, _undecided(run, manifest.root, selection), durations, selected=planned)
+        except (NothingSelected, NoTrigger) as error:
+            raise resume_error(run, [" ".join(str(error).split())], _START_ANEW) from error
+        if selection.has_trigger_of_event and plan.selection.trigger != selection.trigger:
+            raise resume_error(run, [f"trigger '{plan.selection.trigger}' now takes the change"], _START_ANEW)
+        variants = {check.variant for _, check in stored.checks()}
+        jobs = keep_checks(plan.jobs, lambda _, c: c.id in planned or not (c.is_implied and c.variant in variants))
+        plan = replace(plan, jobs=jobs)
     if changes := list(_plan_changes(run, stored, plan)):
-        raise resume_error(run, changes, "Undo the change, or start a new run without --resume.")
+        raise resume_error(run, changes, _START_ANEW)
     return plan
+
+
+def _undecided(run: Run, root: Path, selection: Selection) -> Selection:
+    """Return a stored selection without what its diff decided. The commit from which the change starts is kept."""
+    event = selection.event
+    if event and event.base and event.changed is not None and not event.has_given_changes:
+        unknown = replace(event, changed=None)
+        if with_changes(unknown, root).changed is not None:
+            event = unknown
+        elif read_source(root) != run.info().source:
+            problem = f"the checkout has changed, and git cannot compare it with the base, {event.base}"
+            raise resume_error(run, [problem], "Fetch that commit, or start a new run without --resume.")
+    if selection.has_trigger_of_event:
+        selection = replace(selection, trigger=None, builds=[], has_only_edited_tests=False)
+    return replace(selection, event=event, diff=None)
 
 
 def _with_current_files(plan: Plan) -> Plan:
@@ -64,12 +92,14 @@ def _with_current_files(plan: Plan) -> Plan:
 
 def _plan_changes(run: Run, stored: Plan, plan: Plan) -> Iterator[str]:
     before, now = ({check.id: check for _, check in which.checks()} for which in (stored, plan))
+    has_other_diff = stored.selection.diff != plan.selection.diff
+    new, gone = ("is now selected", "is no longer selected") if has_other_diff else ("is new", "is gone")
     for check_id, check in now.items():
         if check_id not in before:
-            yield f"{check_id} is new"
+            yield f"{check_id} {new}"
         else:
             yield from _check_changes(run, before[check_id], check, plan)
-    yield from (absence_of(check) or f"{name} is gone" for name, check in before.items() if name not in now)
+    yield from (absence_of(check) or f"{name} {gone}" for name, check in before.items() if name not in now)
 
 
 def _check_changes(run: Run, before: Check, now: Check, plan: Plan) -> Iterator[str]:
@@ -134,7 +164,17 @@ def resume(run: Run, make_options: Callable[[], SessionOptions]) -> RunResult:
             raise UsageError(f"run {run.id} may still have jobs on {info.executor}. End them with `seatrial cancel`.")
         check_runnable(options.plan)
         executor_named(options.executor or info.executor).check_available()
+        if not (info.is_open or options.is_part):
+            info = _without_outdated_builds(info, options.plan)
         return Session(options, run, info if info.is_open else replace(info, sessions=info.sessions + 1)).run()
+
+
+def _without_outdated_builds(info: RunInfo, plan: Plan) -> RunInfo:
+    """Unpin the images that the run only builds, if the checkout has changed. No check's inputs speak for them."""
+    if not plan.builds or read_source(Path(plan.root)) == info.source:
+        return info
+    keys = {build.environment.base_key for build in plan.builds}
+    return replace(info, images={key: image for key, image in info.images.items() if key not in keys})
 
 
 def cancel(run: Run, say: Callable[[str], None]) -> None:

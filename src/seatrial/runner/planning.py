@@ -98,6 +98,8 @@ def _why_selected(job: Job, selection: Selection) -> str:
     if not edited_files(selection).isdisjoint(check.file for check in job.checks if isinstance(check, CommandCheck)):
         is_chosen = (scope or not selection.scope) and not selection.has_only_edited_tests
         reasons = [*(reasons if is_chosen else ()), "the change edits its test files"]
+    elif selection.has_only_edited_tests:
+        reasons = ["the change edits what its tests depend on"]
     if only:
         reasons.append(f"--only names '{only}'")
     if selection.cadence:

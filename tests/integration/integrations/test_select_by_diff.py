@@ -1,11 +1,13 @@
 """What pull requests and merge queues select, through the command line and a workflow's steps."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 
 from helpers.runners import Runners
+from helpers.support import Project
 from helpers.trials import commit, git, write_manifest
 
 PULL = ("--event", "pull_request", "--base", "main")
@@ -177,3 +179,121 @@ def test_refs_come_from_the_description_of_a_trusted_pull_request_and_the_image_
     runners.plan(image="localhost/py:2")
     assert stored_selection(runners)["images"] == {"": "localhost/py:2"}
     assert "Write IMAGE or ARCH=IMAGE" in runners.plan(image="a:{env.HOME}", expect=2).err
+
+
+def selected(project, *flags):
+    return [check for job in project.run("plan", "--json", *flags).json["jobs"] for check in job["checks"]]
+
+
+def test_a_resume_selects_by_todays_diff(project):
+    start(project)
+    change(project, "test_other.py", "assert False")
+    project.run("run", *PULL, expect=1)
+    git(project, "checkout", "main", "test_other.py")
+    assert "selects nothing to run" in project.run("run", "--resume", expect=2).err
+    project.write("test_other.py", "assert True")
+    project.write("lib/__init__.py", "def add(a, b): return a - b")
+    assert "s/test_lib.py is now selected" in project.run("run", "--resume", expect=2).err
+    git(project, "checkout", "main", "lib")
+    change(project, "README.md")
+    assert project.run("run", "--resume", "--json").statuses == {"s/test_other.py": "pass"}
+
+
+def test_a_resume_asks_the_triggers_again_unless_the_command_line_decided(project):
+    triggers = {"image": TRIGGERS["pr"] | {"paths": "patches/"}, "pr": TRIGGERS["pr"] | {"paths": "lib/"}}
+    start(project, suites={"s": {"files": "test_*.py"}}, triggers=triggers)
+    change(project, "test_other.py")
+    project.run("run", *PULL)
+    change(project, "lib/more.py")
+    assert "s/test_lib.py is now selected" in project.run("run", "--resume", expect=2).err
+    flags = [(), ("--trigger", "pr"), ("--changed", "lib/more.py")]
+    free, *decided = (project.run("run", "--json", *PULL, *own).json["run"] for own in flags)
+    change(project, "patches/a.patch")
+    assert "trigger 'image' now takes the change" in project.run("run", "--resume", free, expect=2).err
+    for run in decided:
+        project.run("run", "--resume", run)
+
+
+def test_a_resume_does_not_pass_an_image_that_has_changed_since(project):
+    start(project, builds={"image": BUILD})
+    change(project, "test_other.py")
+    project.run("run", *PULL)
+    change(project, "docker/Dockerfile", "FROM scratch")
+    assert project.run("run", "--resume", "--json", expect=3).statuses["build/image"] == "untested"
+
+
+def test_a_clone_that_lacks_the_base_resumes_only_the_same_source(project):
+    start(project)
+    change(project, "test_other.py")
+    run, base = project.run("run", "--json", *PULL).json["run"], sha(project, "main")
+    (project / f".git/objects/{base[:2]}/{base[2:]}").unlink()
+    project.run("run", "--resume", run)
+    project.write("lib/__init__.py", "def add(a, b): return a - b")
+    assert "git cannot compare it with the base" in project.run("run", "--resume", run, expect=2).err
+
+
+def test_a_branch_that_only_the_remote_has_serves_as_the_base(project):
+    start(project)
+    change(project, "test_other.py")
+    git(project, "update-ref", "refs/remotes/origin/main", "main")
+    git(project, "branch", "-D", "main")
+    for flags in (PULL, ("--changed-since", "main")):
+        assert selected(project, *flags) == ["s/test_other.py"]
+
+
+def test_a_shared_configuration_file_selects_tests_only_by_its_settings_for_pytest(project):
+    settings = "[project]\nversion = '1'\n[tool.pytest.ini_options]\naddopts = '-x'"
+    project.write("pyproject.toml", settings)
+    start(project, suites={"s": {"files": "test_lib.py", "run_with": "pytest", "paths": "lib/"}})
+    for old, new, expected in [("1", "2", []), ("-x", "-y", ["s/test_lib.py"]), ("]", "", ["s/test_lib.py"])]:
+        change(project, "pyproject.toml", settings.replace(old, new))
+        assert selected(project, *PULL) == expected
+
+
+def bump_submodule(project, **sections):
+    """Start a branch that changes `vendor/lib/src/a.py`, with git told to hide that."""
+    inner = Project(project / "vendor/lib")
+    change(inner, "src/a.py")
+    project.write(".gitmodules", '[submodule "lib"]\npath = vendor/lib\nurl = ./lib\nignore = all')
+    start(project, **sections)
+    change(inner, "src/a.py", "print(2)")
+    git(project, "update-index", "vendor/lib")
+    commit(project)
+    git(project, "config", "diff.ignoreSubmodules", "all")
+
+
+def empty_submodule(project):
+    shutil.rmtree(project / "vendor/lib")
+    (project / "vendor/lib").mkdir()
+
+
+def test_a_submodule_selects_by_its_changed_files_or_else_by_all_that_it_could_hold(project):
+    globs = {"src": "vendor/lib/src/*.py", "docs": "vendor/lib/docs/", "other": "vendor/other/"}
+    bump_submodule(project, suites={name: {"files": "test_lib.py", "paths": glob} for name, glob in globs.items()})
+    assert selected(project, *PULL) == ["src/test_lib.py"]
+    both = ["src/test_lib.py", "docs/test_lib.py"]
+    assert selected(project, "--event", "pull_request", "--changed", "vendor/lib") == both
+    shutil.rmtree(project / "vendor/lib/.git")
+    commit(Project(project / "vendor/lib"))
+    assert selected(project, *PULL) == both
+    empty_submodule(project)
+    assert selected(project, *PULL) == both
+
+
+@pytest.mark.parametrize(
+    ("source", "ignored", "keys", "is_unbuilt"),
+    [
+        ("vendor/lib/src", "", {}, True),
+        ("vendor/other", "", {}, False),
+        ("vendor/other", "", {"paths": "vendor/lib/src/"}, True),
+        ("vendor/other", "", {"dockerfile": "vendor/lib/Dockerfile"}, True),
+        (".", "vendor\n!README.md", {}, False),
+        (".", "*\n!vendor/lib/src", {}, True),
+    ],
+)
+def test_which_builds_a_submodule_that_is_not_checked_out_needs(project, source, ignored, keys, is_unbuilt):
+    project.write("Dockerfile", f"FROM scratch\nCOPY {source} /opt/")
+    project.write(".dockerignore", ignored)
+    bump_submodule(project, builds={"image": BUILD | {"dockerfile": "Dockerfile"} | keys})
+    empty_submodule(project)
+    assert bool(project.run("plan", "--json", *PULL).json.get("unbuilt")) == is_unbuilt

@@ -46,6 +46,99 @@ def test_paths_select_suites_and_an_edited_file_runs_alone(project, changed, exp
     assert ids(planned(project, *changed)) == expected
 
 
+@pytest.mark.parametrize(
+    ("paths", "is_selected"),
+    [
+        ("vendor/lib", True),
+        ("vendor/lib/", True),
+        ("vendor/lib/*.py", True),
+        ("vendor/*/csrc/a.cu", True),
+        ("**/*.cu", True),
+        (["vendor/", "!**/*.md"], True),
+        (["**", "!vendor/", "vendor/lib/src/"], True),
+        (["**", "!vendor/"], False),
+        ("vendor/*.py", False),
+        ("vendor/library/**", False),
+    ],
+)
+def test_a_submodule_with_unknown_changes_matches_what_could_lie_in_it(project, paths, is_selected):
+    suite, trigger = {"files": "tests/test_api.py"}, {"event": "pull_request"}
+    assert bool(planned(project, "vendor/lib/", suites={"s": suite | {"paths": paths}}).jobs) == is_selected
+    plan = planned(project, "vendor/lib/", suites={"s": suite}, triggers={"pr": trigger | {"paths": paths}})
+    assert bool(plan.jobs) == is_selected
+
+
+def test_a_submodule_with_unknown_changes_selects_the_tests_and_inputs_in_it(project):
+    project.write("vendor/lib/test_own.py")
+    project.write("vendor/lib/requirements.txt")
+    suites = SUITES | {"own": {"files": "vendor/lib/test_*.py", "paths": "api/"}}
+    assert [job.id for job in planned(project, "vendor/lib/", suites=suites).jobs] == ["own"]
+    stacks = {"s": {"setup": {"deps": "pip install -r vendor/lib/requirements.txt"}}}
+    assert len(planned(project, "vendor/lib/", stacks=stacks).jobs) == 2
+
+
+TEST_SIDE = {
+    "src/product.py": "",
+    "conftest.py": "",
+    "pytest.ini": "",
+    "tests/a/conftest.py": "pytest_plugins = [\n    'tests.plugins.gpu',\n]",
+    "tests/a/test_plain.py": "import os, product",
+    "tests/a/test_relative.py": "from ..util import (\n    first,  # (one)\n    second as other,\n)",
+    "tests/b/test_chain.py": "import os; from test_orphan import helper",
+    "tests/b/test_orphan.py": "def helper():\n    from deleted import x",
+    "tests/b/test_path.py": "sys.path.append(TOOLS); import tool, shared.mock",
+    "tests/b/setup.cfg": "[flake8]\nx = 1",
+    "tests/plugins/gpu.py": "",
+    "tests/tools/tool.py": "",
+    "tests/util/second.py": "from . import third",
+    "tests/util/third.py": "",
+    "tests/util/unused.py": "",
+    "common/checks.py": "import sibling",
+    "common/sibling.py": "",
+}
+
+
+@pytest.mark.parametrize("has_paths", ["suite", "trigger"])
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        ("conftest.py", "plain relative chain link orphan path"),
+        ("pytest.ini", "plain relative chain link orphan path"),
+        ("tests/a/conftest.py", "plain relative"),
+        ("tests/a/__init__.py", "plain relative"),
+        ("tests/plugins/gpu.py", "plain relative"),
+        ("tests/util/third.py", "relative"),
+        ("tests/b/deleted.py", "chain orphan"),
+        ("tests/b/test_orphan.py", "chain orphan"),
+        ("tests/tools/tool.py", "path"),
+        ("tests/shared/", "path"),
+        ("common/checks.py", "link"),
+        ("common/sibling.py", "link"),
+        ("tests/util/unused.py", ""),
+        ("tests/b/setup.cfg", ""),
+        ("src/product.py", ""),
+    ],
+)
+def test_a_change_of_the_tests_own_code_overrules_paths(project, has_paths, changed, expected):
+    for name, text in TEST_SIDE.items():
+        project.write(name, text)
+    (project / "tests/b/test_link.py").symlink_to("../../common/checks.py")
+    keys = {"suite": {"files": "tests/*/test_*.py", "run_with": "pytest"}, "trigger": {"event": "pull_request"}}
+    keys[has_paths]["paths"] = "csrc/"
+    plan = planned(project, changed, suites={"s": keys["suite"]}, triggers={"pr": keys["trigger"]})
+    assert [name.rpartition("_")[2] for name in ids(plan)] == expected.split()
+
+
+def test_a_conftest_selects_no_plain_script_and_nothing_that_labels_or_the_trigger_leave_out(project):
+    project.write("tests/e2e/test_main.py", "register_rocm_ci(1, 's')\npytest.main([__file__])")
+    project.write("tests/e2e/test_lora.py", "register_rocm_ci(1, 's', labels=['lora'])\npytest.main([__file__])")
+    project.write("tests/e2e/test_script.py", "register_rocm_ci(1, 's')")
+    suites = {"s": {"registered": "s", "paths": "api/"}, "other": {"files": "tests/test_api.py", "run_with": "pytest"}}
+    triggers = {"t": {"event": "pull_request", "cadence": "regular", "only": "s"}}
+    plan = planned(project, "tests/conftest.py", suites=suites, triggers=triggers)
+    assert [check.file for _, check in plan.checks()] == ["tests/e2e/test_main.py"]
+
+
 def test_a_change_of_a_set_up_steps_input_selects_the_suites_that_use_the_step(project):
     project.write("requirements.txt")
     suites = SUITES | {"api": SUITES["api"] | {"skip_setup": "deps"}}

@@ -50,8 +50,10 @@ class Event(Record, frozen=True, kw_only=True):
     # The commits between which the change lies.
     base: str | None = None
     head: str | None = None
-    # The changed files, relative to the manifest.
+    # The changed files, relative to the manifest. A name with a final slash stands for any file in that directory.
     changed: list[str] | None = None
+    # The command line named them, so a resume does not ask git.
+    has_given_changes: bool = False
     # The manifest's directory, within its repository.
     directory: str = field(name="folder", default="")
 
@@ -59,7 +61,7 @@ class Event(Record, frozen=True, kw_only=True):
 class Diff(Record, frozen=True, kw_only=True):
     """What a push or a pull request changes."""
 
-    # Relative to the manifest, whose directory within the repository is `directory`.
+    # As in `Event.changed`. The manifest's directory within the repository is `directory`.
     files: list[str]
     directory: str = ""
     # The changed inputs of each build that has any.
@@ -159,6 +161,8 @@ class Selection(Record, frozen=True, kw_only=True):
     continue_on_error: bool = False
     event: Event | None = None
     trigger: str | None = None
+    # The event chose the trigger, and the command line did not name it.
+    has_trigger_of_event: bool = False
     # What the trigger selects and in which order, and what admits registered tests.
     scope: list[str] = []
     stages: list[list[str]] = []

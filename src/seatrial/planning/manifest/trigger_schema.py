@@ -34,6 +34,22 @@ class Glob:
     def matches(self, text: str) -> bool:
         return text.startswith(self.directory) and bool(_compiled(self.pattern).fullmatch(text, len(self.directory)))
 
+    def may_match_in(self, directory: str) -> bool:
+        """Whether it could match some path in a directory, whose name ends in a slash."""
+        if not directory.startswith(self.directory):
+            return self.directory.startswith(directory)
+        names, parts = directory.removeprefix(self.directory).split("/")[:-1], self.pattern.split("/")
+        for name, part in zip(names, parts, strict=False):
+            start, crosses_slashes, _ = part.partition("**")
+            if crosses_slashes:
+                return bool(_compiled(start).match(name))
+            if not _compiled(part).fullmatch(name):
+                return False
+        return len(parts) > len(names)
+
+    def matches_all_in(self, directory: str) -> bool:
+        return self.pattern.endswith(("**", "**/*")) and self.matches(directory)
+
     @property
     def has_only_stars(self) -> bool:
         return self.widened == self.pattern
@@ -87,6 +103,14 @@ def anchored(path: str, directory: str) -> str:
 def is_matched(text: str, globs: list[Glob]) -> bool:
     """Whether the globs include the text. As in GitHub's filters, the last one that matches decides."""
     return next((not glob.is_negated for glob in reversed(globs) if glob.matches(text)), False)
+
+
+def may_be_matched_in(directory: str, globs: list[Glob]) -> bool:
+    """Whether the globs could include some path in a directory, whose name ends in a slash."""
+    deciding = (
+        one for one in reversed(globs) if (one.matches_all_in if one.is_negated else one.may_match_in)(directory)
+    )
+    return next((not glob.is_negated for glob in deciding), False)
 
 
 def _expand_braces(glob: str) -> list[str]:
