@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
     logs = found.latest(args.attempt)
     if not any(log.path.is_file() for log in logs):
         why = "its logs were deleted" if logs else "nothing that was asked for has run"
+        if not (logs or args.attempt) and (origin := found.origin()):
+            why = f"it took that result from run {origin}"
         raise UsageError(f"run {stored.id} has no such log, as {why}. `seatrial report` shows its checks.")
     if args.json:
         texts = {log: b"".join(read_log(log)).decode(errors="replace") for log in logs}

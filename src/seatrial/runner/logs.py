@@ -40,7 +40,10 @@ class RunLogs:
         found = self._of_faults() if attempt is None else []
         events = self._events()
         for job, check in self._checks:
-            own = [one for one in self._run.all_attempts(check) if one.log and attempt in (None, one.number)]
+            # On the candidate, an experiment only repeats an attempt.
+            tried = self._run.experiments(check) if attempt or self._arm == "baseline" else []
+            tried = sorted([*self._run.all_attempts(check), *tried], key=lambda one: one.number)
+            own = [one for one in tried if one.log and attempt in (None, one.number)]
             names = [one.log for one in own if attempt or one.arm == self._arm]
             if attempt is None:
                 # The report names the attempt that decided the status, which a later rerun for blame does not.
@@ -69,9 +72,17 @@ class RunLogs:
                 for chunk in read_log(log, offsets[log]):
                     offsets[log] += len(chunk)
                     yield log, chunk
-            if has_ended or (self._pattern and all(_is_done(check, events[job.id]) for job, check in self._checks)):
+            # A failed test runs on the baseline only after its own job has ended.
+            may_end = self._pattern and (offsets or self._arm == "candidate")
+            if has_ended or (may_end and all(_is_done(check, events[job.id]) for job, check in self._checks)):
                 return
             time.sleep(_POLL_SECONDS)
+
+    def origin(self) -> str | None:
+        """Return the earlier run from which a result on this arm was taken, without its log."""
+        run = self._run
+        tried = (one for _, check in self._checks for one in (*run.all_attempts(check), *run.experiments(check)))
+        return next((one.reused_from for one in tried if one.reused_from and one.arm == self._arm), None)
 
     def _of_faults(self) -> list[Log]:
         """Return the logs of failed builds and set-up steps: those that are named, or that held a named check back."""

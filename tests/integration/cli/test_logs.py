@@ -1,7 +1,7 @@
 """The `seatrial logs` command."""
 
 from helpers.support import wait_until
-from helpers.trials import SUMS, served, suite_of, write_manifest
+from helpers.trials import SUMS, commit, git, served, suite_of, write_manifest
 
 WAITS = """
     import os, time
@@ -50,3 +50,19 @@ def test_a_served_check_has_its_servers_log_and_a_held_back_one_that_of_the_fail
     write_manifest(project, stacks=stacks, suites={"s": {"files": "test_a.py"}})
     project.run("run", expect=1, env={"SEATRIAL_CACHE": tmp_path / "cache"})
     assert project.run("logs", "test_a.py").out == "no such package\n"
+
+
+def test_the_baseline_of_a_pull_request_is_its_experiment_at_the_merge_base(project, tmp_path):
+    project.write("lib.py", "VERSION = 1")
+    project.write("test_a.py", "import lib; print(lib.VERSION); exit(lib.VERSION - 1)")
+    write_manifest(project, suites={"s": {"files": "test_a.py"}}, triggers={"pr": {"event": "pull_request"}})
+    commit(project)
+    git(project, "branch", "released")
+    project.write("lib.py", "VERSION = 2  # broken")
+    pull, env = ("run", "--json", "--event", "pull_request", "--base", "released"), {"SEATRIAL_CACHE": tmp_path / "c"}
+    first = project.run(*pull, expect=1, env=env).json["run"]
+    assert project.run("logs").out == "2\n"
+    for flags in (["--baseline"], ["test_a.py", "--baseline", "--follow"], ["--attempt", "2"]):
+        assert project.run("logs", *flags).out == "1\n"
+    project.run(*pull, expect=1, env=env)
+    assert f"it took that result from run {first}" in project.run("logs", "--baseline", expect=2).err
