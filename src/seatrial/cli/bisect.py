@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(stage: "SearchResult") -> Iterator[str]:
-    from seatrial.runner.bisect.search import IMAGES, SOURCE
+    from seatrial.runner.bisect.search import IMAGES, LOCAL_CHANGES, SOURCE
     from seatrial.runner.bisect.suspects import BASE
 
     what = {IMAGES: "image", BASE: "base image", SOURCE: "commit"}.get(stage.over, f"ref of {stage.over}")
@@ -92,6 +92,8 @@ def _lines(stage: "SearchResult") -> Iterator[str]:
         finding = f"the oldest {what} fails too: name an older one with --good"
     elif stage.finding == "not-reproduced":
         finding = f"the failure does not come back on the newest {what}"
+    elif stage.culprit == LOCAL_CHANGES:
+        finding = "the cause is in the local changes, and in no commit"
     elif stage.culprit:
         finding = f"the first bad {what} is {stage.culprit}"
     elif len(stage.suspects) > 1:

@@ -22,8 +22,12 @@ from seatrial.infra.images.provider import tags_of
 from seatrial.runner.bisect import variation
 from seatrial.runner.bisect.suspects import BASE, MAX_REVERSALS, KnownChanges
 from seatrial.runner.bisect.variation import FailedCheck, Variation, try_variation
+from seatrial.runner.git import read_source, untracked_code
+from seatrial.runner.inputs.comparing import in_brief
 
 IMAGES, SOURCE = "images", "source"
+# The newest candidate of a search of the source, if the run had any.
+LOCAL_CHANGES = "local changes"
 # If no good image is known, this many are searched.
 _DEFAULT_IMAGES = 64
 
@@ -226,8 +230,20 @@ class Bisector:
             raise UsageError("no earlier commit is known to pass this check. Name one with --good.")
         if good == bad and source.changes:
             raise UsageError(f"no commit lies in between, so the change is uncommitted: {', '.join(source.changes)}.")
-        commits = variation.commits_between(self._root, good, bad)
-        return self._result(self._search(SOURCE, commits, lambda commit, _: Variation(source=commit)), self._root)
+        names = variation.commits_between(self._root, good, bad)
+        local = [] if options.bad else [*source.changes, *untracked_code(self._root)]
+        if local and read_source(self._root) == source:
+            names.append(LOCAL_CHANGES)
+        search = self._search(SOURCE, names, lambda name, _: Variation(source=None if name == LOCAL_CHANGES else name))
+        result = self._result(search, self._root)
+        if result.culprit == LOCAL_CHANGES:
+            return replace(result, description=f"they are in {in_brief(local)}")
+        if local and source.changes and LOCAL_CHANGES not in names and result.finding == "not-reproduced":
+            files = in_brief(source.changes)
+            return replace(
+                result, description=f"the run also had local changes, in {files}, and the checkout differs now"
+            )
+        return result
 
     def _search(
         self, over: str, names: list[str], vary: Callable[[str, Search], Variation], image: str | None = None

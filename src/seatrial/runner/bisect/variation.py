@@ -33,6 +33,7 @@ from seatrial.planning.inputs import hash_file
 from seatrial.planning.manifest.load import load_manifest
 from seatrial.planning.narrowing import keep_checks, keep_named, map_checks
 from seatrial.runner import lifecycle
+from seatrial.runner.git import resolve_ref
 from seatrial.runner.planning import make_plan, open_manifest
 from seatrial.runner.session import SessionOptions
 from seatrial.runner.spending import Outlook
@@ -78,7 +79,7 @@ def mirror_of(component: StackComponent, root: Path, directory: Path) -> Path | 
 
 def commits_between(repository: Path, good: str, bad: str) -> list[str]:
     """Return both ends and the first-parent commits between them, oldest first. A merge stands for its branch."""
-    ends = [resolve_commit(repository, ref) for ref in (good, bad)]
+    ends = [resolve_ref(repository, ref) for ref in (good, bad)]
     for ref, commit in zip((good, bad), ends, strict=True):
         if commit is None:
             raise UsageError(f"git knows no commit '{ref}' there. Fetch it, or name the ends with --good and --bad.")
