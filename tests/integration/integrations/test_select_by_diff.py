@@ -3,12 +3,20 @@
 import json
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from helpers.runners import Runners
 from helpers.support import Project
-from helpers.trials import commit, git, write_manifest
+from helpers.trials import commit, git, stored, write_manifest
+from seatrial.core.records.results import PinnedImage
+from seatrial.core.store import Run
+from seatrial.planning.build import choose_builds
+from seatrial.runner import lifecycle
+from seatrial.runner.planning import open_manifest
+from seatrial.runner.session import SessionOptions
 
 PULL = ("--event", "pull_request", "--base", "main")
 TRIGGERS = {"pr": {"event": "pull_request"}}
@@ -220,6 +228,20 @@ def test_a_resume_does_not_pass_an_image_that_has_changed_since(project):
     project.run("run", *PULL)
     change(project, "docker/Dockerfile", "FROM scratch")
     assert project.run("run", "--resume", "--json", expect=3).statuses["build/image"] == "untested"
+
+
+def test_a_resume_builds_a_lone_image_again_once_the_checkout_has_changed(project, monkeypatch):
+    start(project, builds={"image": BUILD})
+    run = Run(stored(project.run("run", "--json"), "."))
+    plan = replace(run.plan(), builds=choose_builds(open_manifest(project / "seatrial.yaml"), [], []))
+    pins = {plan.builds[0].environment.base_key: PinnedImage(runtime="", id="sha256:1")}
+    run.save_info(replace(run.info(), images=pins))
+    monkeypatch.setattr(lifecycle, "check_runnable", lambda _: None)
+    monkeypatch.setattr(lifecycle, "Session", lambda _options, _run, info: SimpleNamespace(run=lambda: info.images))
+    options = SessionOptions(plan=plan, observer=SimpleNamespace(say=print))
+    assert lifecycle.resume(run, lambda: options) == pins
+    project.write("docker/Dockerfile", "FROM scratch")
+    assert lifecycle.resume(run, lambda: options) == {}
 
 
 def test_a_clone_that_lacks_the_base_resumes_only_the_same_source(project):
