@@ -19,6 +19,8 @@ class ChangedPaths:
         # Any file in one of these may have changed.
         self.directories = {posixpath.normpath(name) for name in diff.files if name.endswith("/")}
         self._holders = {parent for file in self.files for parent in parents(file)}
+        if any(not file.startswith("../") for file in self.files):
+            self._holders.add(".")
         self._followed = functools.cache(self._follow)
 
     def __contains__(self, path: str) -> bool:

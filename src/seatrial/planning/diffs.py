@@ -105,5 +105,6 @@ def is_in_scope(selection: Selection, job: Job, check: Check) -> bool:
 def _has_changed_stack(job: Job, diff: Diff, is_changed: Callable[[str], bool]) -> bool:
     """Whether the change reaches the build of the job's image, or one of its set-up steps."""
     builds = (environment.build.name for environment in job.environments if environment.build)
-    inputs = (file for environment in job.environments for layer in environment.layers for file in layer.inputs)
+    layers = (layer for environment in job.environments for layer in environment.layers)
+    inputs = (path for layer in layers for path in (*layer.directories, *layer.inputs))
     return any(name in diff.builds for name in builds) or any(map(is_changed, inputs))

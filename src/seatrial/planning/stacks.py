@@ -174,12 +174,14 @@ def _layer(
     outer = {own.removeprefix(ENV_PREFIX): f"{{{own}}}" for own in names_in(step.run) if own.startswith(ENV_PREFIX)}
     found, listed = context.script_inputs(step.run), context.inputs(_listed_inputs(context, variant, name, step))
     inputs, named = listed | found.hashes, sorted({*listed, *found.named})
+    whole = (os.path.normpath(path) for path in step.inputs if (context.manifest.root / path).is_dir())
     return Layer(
         name=name,
         argv=shell_command(step.run, values),
         env=outer | env,
         inputs=inputs,
         named=named if len(named) < len(inputs) else None,
+        directories=sorted({*whole, *found.directories}),
         timeout=step.timeout,
     )
 

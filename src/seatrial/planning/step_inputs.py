@@ -38,6 +38,7 @@ class ScriptInputs:
     hashes: dict[str, str]
     # The files that it names one by one, and not only as part of a directory.
     named: set[str]
+    directories: set[str]
 
 
 def script_inputs(script: str, root: Path) -> ScriptInputs:
@@ -50,7 +51,7 @@ def script_inputs(script: str, root: Path) -> ScriptInputs:
         if any(word in _INSTALLS for word in words[start:]):
             reader.add_arguments(words[start + 1 :], cwd, cwd, is_sync="sync" in words)
     files = sorted(reader.named | reader.in_directories)
-    return ScriptInputs({file: hash_contents(root / file) for file in files}, reader.named)
+    return ScriptInputs({file: hash_contents(root / file) for file in files}, reader.named, reader.directories)
 
 
 def hash_contents(path: Path) -> str:
@@ -71,6 +72,7 @@ class _Reader:
     root: Path
     named: set[str] = field(default_factory=set)
     in_directories: set[str] = field(default_factory=set)
+    directories: set[str] = field(default_factory=set)
     _followed: set[tuple[str, str]] = field(default_factory=set)
 
     def add_file(self, path: str) -> None:
@@ -105,6 +107,7 @@ class _Reader:
 
     def _add_directory(self, path: str) -> None:
         if _is_inside(path) and os.path.isdir(self.root / path):  # noqa: PTH112
+            self.directories.add(path)
             own = [file for file in source_files(self.root) if path == "." or file.startswith(f"{path}/")]
             self.in_directories.update(own or (f"{path}/{file}" for file in source_files(self.root / path)))
 

@@ -95,3 +95,28 @@ def test_a_step_that_misses_a_file_is_told_of_inputs(project, env, script):
         project.write(name)
     write_manifest(project, stacks={"h": {"setup": {"k": script}}}, suites={"s": {"files": "test_a.py"}})
     assert "add that to its `inputs`" in project.run("run", env=env, expect=1).out
+
+
+@pytest.mark.parametrize(
+    ("place", "step"),
+    [
+        ("python/", "pip install -q --no-index --no-build-isolation ./python"),
+        ("", "pip install -q --no-index --no-build-isolation ."),
+        ("python/", {"run": "cp -r python/pkg $VIRTUAL_ENV/lib/*/site-packages", "inputs": "python"}),
+    ],
+)
+def test_deleting_a_file_that_a_step_installs_selects_its_tests_and_can_be_bisected(project, env, place, step):
+    project.write("tests/test_a.py", "import pkg.kernels")
+    project.write(f"{place}pyproject.toml", "[project]\nname = 'pkg'\nversion = '1'")
+    project.write(f"{place}pkg/__init__.py")
+    project.write(f"{place}pkg/kernels.py")
+    stacks = {"h": {"python": sys.executable, "setup": {"pkg": step}}}
+    suites = {"s": {"files": "tests/test_a.py", "paths": "docs/"}}
+    write_manifest(project, stacks=stacks, suites=suites, triggers={"pr": {"event": "pull_request"}})
+    commit(project)
+    (project / f"{place}pkg/kernels.py").unlink()
+    commit(project)
+    outcome = project.run("run", "--json", "--event", "pull_request", "--base", "HEAD~", env=env, expect=1)
+    assert [group["blame"] for group in outcome.json["causes"]] == ["change"]
+    (stage,) = project.run("bisect", "--json", "--max-tries", "1", env=env, expect=3).json["stages"]
+    assert [one["result"] for one in stage["tries"]] == ["good"]

@@ -92,6 +92,14 @@ def test_jobs_fetch_the_submodules_and_lfs_files_that_they_need(project, lfs, in
             assert {key: value for key, value in inputs.items() if key not in ("ref", "fetch-depth")} == wanted
 
 
+@pytest.mark.parametrize(("glob", "expected"), [("lib/*.py", ["lib/*.py", "lib"]), ("src/*.py", ["src/*.py"])])
+def test_a_push_that_moves_a_watched_submodule_starts_the_workflow(project, glob, expected):
+    with_submodule_and_lfs(project, "*.none")
+    two_suites(project, triggers={"push": {"event": "push", "paths": glob}})
+    (filters,) = (workflow["on"]["push"] for workflow in written(project).values() if "push" in workflow["on"])
+    assert filters["paths"] == expected
+
+
 def test_a_clone_without_its_submodules_gives_the_same_workflows(project, tmp_path):
     with_submodule_and_lfs(project, "*.bin")
     git(project, "clone", "-q", ".", str(tmp_path / "clone"))

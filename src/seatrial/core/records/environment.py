@@ -112,6 +112,8 @@ class Layer(Record, frozen=True, kw_only=True, omit_defaults=True):
     inputs: dict[str, str] = {}
     # The inputs that may name a mount, if it also has others: the files of a directory that it gives to pip.
     named: list[str] | None = None
+    # The directories that it takes whole, in which a deleted file is a change too.
+    directories: list[str] = []
     timeout: float
     # For a component, what was asked for. {ref} is filled in once a branch has been pinned.
     ref: str | None = None

@@ -32,6 +32,7 @@ from seatrial.core.store import Run
 from seatrial.planning.inputs import hash_file
 from seatrial.planning.manifest.load import load_manifest
 from seatrial.planning.narrowing import keep_checks, keep_named, map_checks
+from seatrial.planning.source_files import source_files
 from seatrial.runner import lifecycle
 from seatrial.runner.git import resolve_ref
 from seatrial.runner.planning import make_plan, open_manifest
@@ -319,10 +320,14 @@ def _layers_at(environment: Environment, root: Path, commit: str) -> list[Layer]
         return environment.layers
     with tempfile.TemporaryDirectory(prefix="seatrial-") as directory:
         old = check_out(root, commit, Path(directory)).root
-        return [
-            replace(layer, inputs={file: hash_file(old / file) for file in layer.inputs if (old / file).is_file()})
-            for layer in environment.layers
-        ]
+        return [replace(layer, inputs=_inputs_in(old, layer)) for layer in environment.layers]
+
+
+def _inputs_in(root: Path, layer: Layer) -> dict[str, str]:
+    """Return the hashes of a layer's inputs in another checkout, whose directories may hold further files."""
+    directories = [directory for directory in layer.directories if (root / directory).is_dir()]
+    further = (os.path.normpath(f"{one}/{file}") for one in directories for file in source_files(root / one))
+    return {file: hash_file(root / file) for file in (*layer.inputs, *further) if (root / file).is_file()}
 
 
 def _plan(failed: FailedCheck, environment: Environment) -> Plan:

@@ -21,7 +21,14 @@ from seatrial.integrations.github.workflows.matrix import all_stacks
 from seatrial.integrations.github.workflows.rendering import YamlMap, expression, literal, quoted
 from seatrial.integrations.github.workflows.steps import SHORT_MINUTES, TOKEN, StepBuilder
 from seatrial.planning.manifest.schema import Manifest
-from seatrial.planning.manifest.trigger_schema import Glob, Trigger, branch_globs, path_globs
+from seatrial.planning.manifest.trigger_schema import (
+    Glob,
+    Trigger,
+    anchored,
+    branch_globs,
+    may_be_matched_in,
+    path_globs,
+)
 from seatrial.planning.triggers import SCOPE_LABEL
 
 # GitHub allows no empty option, so these stand for "nothing chosen".
@@ -239,6 +246,7 @@ def events(manifest: Manifest, steps: StepBuilder, label_events: LabelEvents, se
     crons = dict.fromkeys(cron for trigger in manifest.triggers.values() for cron in trigger.cron)
     pushes, requests = triggers_for(manifest, "push"), triggers_for(manifest, "pull_request")
     paths = _union([path_globs(trigger.paths, posixpath.dirname(steps.path)) for trigger in pushes])
+    paths = paths and [*paths, *map(_escaped, _watched_submodules(pushes, steps))]
     push_branches, pull_branches = (_union([branch_globs(one.branches) for one in own]) for own in (pushes, requests))
     # Pull requests get no path filter: a required check whose workflow never starts stays pending.
     types = [*_PULL_REQUEST_TYPES, "unlabeled"] if label_events.watched else _PULL_REQUEST_TYPES
@@ -264,7 +272,7 @@ def events(manifest: Manifest, steps: StepBuilder, label_events: LabelEvents, se
 def concurrency(manifest: Manifest, name: str, label_events: LabelEvents) -> YamlMap:
     """The workflow's `concurrency` section. A run cancels an older one only if it does all of that one's work."""
     timed, pushes = triggers_for(manifest, "schedule"), triggers_for(manifest, "push")
-    are_alike = _are_alike(pushes) and not has_paths(manifest)
+    are_alike = _are_alike(pushes) and not (has_paths(manifest) or _watched_submodules(pushes, label_events.steps))
     is_one_kind = are_alike and len(timed) == 1 and timed == pushes
     is_alone = ["github.event_name == 'workflow_dispatch'", "github.event.pull_request.state == 'closed'"]
     if not are_alike:
@@ -300,6 +308,13 @@ def may_lose_history(manifest: Manifest) -> bool:
     return has_history and not any(cron.endswith(" * * *") for own in triggers for cron in own.cron)
 
 
+def _watched_submodules(pushes: list[Trigger], steps: StepBuilder) -> list[str]:
+    """The submodules into which the triggers' `paths` reach. GitHub's filter sees only a submodule's own path."""
+    globs = [path_globs(trigger.paths, posixpath.dirname(steps.path)) for trigger in pushes]
+    submodules = steps.contents.submodules
+    return [name for name in submodules if any(may_be_matched_in(f"{anchored(name, '')}/", own) for own in globs)]
+
+
 def _are_alike(pushes: list[Trigger]) -> bool:
     """Whether every push that starts the workflow runs the same jobs, whatever it changed."""
     globs = [glob for trigger in pushes for glob in branch_globs([*trigger.paths, *trigger.branches])]
@@ -329,5 +344,9 @@ def _filter(glob: Glob) -> str:
     directory = glob.from_top if glob.directory else ""
     if directory is None:
         raise UsageError(f"a trigger's `paths` look for '{glob.pattern}' outside the repository. Take a `../` off.")
-    escaped = re.sub(r"[?+\[\]\\]|^!", r"\\\g<0>", literal(directory + glob.widened))
+    escaped = _escaped(directory + glob.widened)
     return f"!{escaped}" if glob.is_negated else escaped
+
+
+def _escaped(glob: str) -> str:
+    return re.sub(r"[?+\[\]\\]|^!", r"\\\g<0>", literal(glob))
