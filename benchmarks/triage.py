@@ -38,6 +38,7 @@ SURROUNDINGS = {
     "a long epilogue": ("", "Resource usage: none\n" * 150),
     "a cancellation": ("", "##[error]The operation was canceled.\n"),
     "an earlier server's stop": ("Application startup complete.\nSIGTERM received. Shutting down...\n", ""),
+    "a port that was taken earlier": ("OSError: [Errno 98] Address already in use\n" + "Loading the data\n" * 100, ""),
     "an earlier failed download": ("curl: (6) Could not resolve host: example.org\nStarting the job\n", ""),
 }
 

@@ -12,18 +12,27 @@ from seatrial.triage.tracebacks import in_product
 # The real faults that each fault of the machine can set off, beyond errors with no kind of their own.
 _SETS_OFF = {"gpu-hardware": ("gpu-fault", "gpu-oom", *SCORE_KINDS), "gpu-busy": ("gpu-oom", "performance")}
 _OWN_FAULTS = ("gpu-fault", "gpu-oom", *SCORE_KINDS)
+_OF_THE_SOFTWARE = ("bad-config", "dependency", "kernel-build", "model-load")
 _ONLY_AT_START = ("port-in-use", "gpu-busy", "gpu-hardware")  # no clean-up or report runs into these
 _DEATH_OF_CHILD = re.compile(r"sigquit|hit an exception|child process unexpectedly", re.IGNORECASE)
 _ENDED_FROM_OUTSIDE = re.compile(r"\b(?:130|137|143)\b|-(?:9|15)\b|Killed|Terminated")
 # A client raises these when it reads a reply that never came.
 _MISSING_REPLY = re.compile(r"[\w.]*(?:Key|Index|JSONDecode|ZeroDivision)Error\b|.*'NoneType'")
-# What later errors say when a download or a pull has failed.
-_LACKS = {
+# What the errors say that each fault of the machine sets off.
+_CONSEQUENCES = {
     "network": re.compile(
         r"(?i)not ?found|no such|(?:not|n't) (?:exist|find|load|locate|open|appear)|unable to (?:find|locate)"
         r"|no module|no matching|incomplete|download|fetch|connect|https?:|\bcached?\b(?!/)|time.{0,2}out"
     ),
     "image": re.compile(r"(?i)container|image|docker|podman|enroot|\.sqsh"),
+    "port-in-use": re.compile(
+        r"(?i)connect|socket|time.{0,2}out|rendezvous|https?:|(?:to|not) start|initialization failed"
+        r"|\b(?:ports?|address|server|health|ready|bind|exited|died|dead)\b"
+    ),
+    "disk": re.compile(
+        r"(?i)writ|\bfiles?\b|directory|space|disk|errno|sav(?:e|ing)|download|corrupt|EOF|unexpected (?:pos|end)"
+        r"|incomplete|truncat|deserializ|bus error|\b(?:exited|died|dead)\b"
+    ),
 }
 # A rank says this when another is gone, and may be the quicker of the two to report.
 _PEER_GONE = re.compile(r"(?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError", re.IGNORECASE)
@@ -110,12 +119,24 @@ def _comes_of_going_on(event: Clue, other: Clue) -> bool:
     is_message = other.role == "cause" and not other.raised
     if other.kind == event.kind:
         return is_message and event.raised and event.fatal
-    if other.passed_over and not (_only_exited(event) or (event.lost_peer and other.kind not in _LACKS)):
+    if other.passed_over and not (_only_exited(event) or (event.lost_peer and other.kind == "startup-timeout")):
         return True
-    if other.kind not in _LACKS or other.raised:
-        return False  # after an exception, SGLang may kill its own processes
-    has_own_reason = is_message and (event.role == "cause" or (event.role == "suspect" and event.fatal))
-    return event.kind == "host-oom" or (has_own_reason and not _LACKS[other.kind].search(event.excerpt.line.text))
+    if other.kind not in _CONSEQUENCES:
+        return False
+    # After a failed bind or an exception, SGLang may kill its own processes. Only a download is often passed over.
+    is_download = other.kind in ("network", "image") and not other.raised
+    if not (is_download or (other.may_be_caught and event.number - other.last_number > _NEAR)):
+        return False
+    if other.kind == "port-in-use" and event.kind in _OF_THE_SOFTWARE and (event.fatal or event.role != "suspect"):
+        return True
+    is_unrelated = _has_own_reason(event) and not _CONSEQUENCES[other.kind].search(event.excerpt.line.text)
+    return (is_unrelated and other.role == "cause") or event.kind == "host-oom"
+
+
+def _has_own_reason(clue: Clue) -> bool:
+    if clue.role == "fallout":
+        return clue.kind not in ("hang", "collective", *INFRASTRUCTURE_KINDS)
+    return clue.role == "cause" or (clue.role == "suspect" and clue.fatal)
 
 
 def _only_exited(fault: Clue) -> bool:

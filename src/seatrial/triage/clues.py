@@ -157,7 +157,7 @@ class ClueSet:
     def wants_a_guess(self) -> bool:
         """Whether a line that only looks like an error could be the best clue."""
         verdict = self._tests_failed or self._job_failed
-        return not verdict and not any(clue.weight >= _UNKNOWN_LINE and not clue.outlived for clue in self.all)
+        return not verdict and not any(clue.weight >= _UNKNOWN_LINE and clue.shows_failure for clue in self.all)
 
     @property
     def awaits_work(self) -> int | None:

@@ -12,7 +12,8 @@ _STAMP = rf"\d{{4}}[-/]\d\d[-/]\d\d[T -]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
 _OWN_PREFIX = rf"\[(?:\d{{4}}-\d\d-\d\d |rank\d|[IWE]\d{{3,4}} )|\(\w+ pid=|{_LEVEL} \d\d-\d\d "
 # Each prefix consumes at most one space, because indentation tells a traceback's frames from its last line.
 _PREFIXES = (
-    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t\ufeff?)?{_STAMP}(?::| std(?:out|err) [FP]| \|)?(?: |$)",  # CI, Kubernetes
+    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t\ufeff?)?{_STAMP}"
+    rf"(?::| std(?:out|err) [FP]| \|| -(?! \S+ - | {_LEVEL}))?(?: |$)",  # CI, Kubernetes
     rf"\[{_STAMP}(?P<ranks>(?: [A-Z_]+\d+)*)[^\]]{{0,60}}\]:? ?",  # SGLang, Buildkite
     r"\((?P<process>[\w.:-]+(?: \w+)? pid=\d+|pid=\d+|raylet)[^)]{0,60}\) ?",  # vLLM, Ray
     r"\[(?P<rank>(?:rank|default)\d+|\d+,\d+|pod/[^\]]+)\](?:<std\w+>)?: ?",  # torchrun, mpirun
@@ -24,7 +25,7 @@ _PREFIXES = (
     rf"[- ]{{0,2}}(?:[\w.]+ - )?\[?(?P<word>{_LEVEL})\]?(?: +[-|] |\s+(?=[\w.]+(?:\.py:\d+ --|::| \[)))",
     rf"(?:\[(?P<named>{_LEVEL})\] (?=\w+\.|__)[\w.]+: |(?P<basic>{_LEVEL}):(?:root|__main__|\w+\.[\w.]+):)",  # logging
     r"\S++(?<=\d) \[\d+\] (?:\S+:\d+ )?(?=[NR]CCL |NVSHMEM )",
-    rf"{_CLOCK} (?P<clocked>{_LEVEL}) +",
+    rf"{_CLOCK} (?:(?P<clocked>{_LEVEL}) +|[|-](?: |$))?",  # Jenkins
     r"(?P<service>[\w.-]+[-_]\d+|[a-z][\w.-]+ ) *\| ?",  # Compose
     r" {0,3}(?P<task>\d{1,4}): ",  # srun --label
     rf"(?:[\w.-]+:|\[(?!{_LEVEL})[\w .:/-]{{1,40}}\]) (?={_OWN_PREFIX})",  # pdsh, a wrapper's tag

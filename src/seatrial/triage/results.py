@@ -17,6 +17,7 @@ RESULT_MARKS = tuple(
         "FAIL", "est failed", "est  failed", "ests failed", "heck failed", "enchmark failed", "alidation failed",
         "uite failed", "valuation failed",
         ": failed\n", ": Failed\n", ": / ", " / passed", "xit code", "xit Code", "xit status", "eturn code",
+        "ailed with code",
         "ccuracy", "hreshold", "equired:", "the required", "is below", "below the", "exceeds the", "core .", "core: .",
         "too low", "too high", "egression", "dropped by", "expected >", "at least .", "pass mark", "✗", "✘",
         "✖", "(exit )", " rc=", "exit=", "EXIT_CODE=", *_BAD_WORDS,
@@ -40,6 +41,7 @@ _FIELD = re.compile(
 _TAGGED = re.compile(rf"\[REGRESSION\]|(?:\b(?i:status|verdict)|^RESULT)(?:: +|=)(?:{'|'.join(_BAD_WORDS)})")
 _EXIT = re.compile(
     rf"(?:(?:{LEAD}|\bfailed\b.*|\breturned )(?:exit|return) (?:code|status)[:= ]+|\bfailed \(exit "
+    r"|\b(?:command|process|script|step|job|stage) failed with code "
     r"|(?<!watchdog )(?:\brc|\bexit|exit_code)=)"
     r"(?P<code>-?[1-9]\d*)(?![\w.]\w)",
     re.IGNORECASE,
@@ -87,7 +89,7 @@ def result_in(text: str) -> Result | None:
         # Servers also compare their speed with limits, and go on.
         is_final = word or (score.stated and score.kind == "accuracy")
         return Result("failed", _SCORES[score.kind], _is_one_of_many(text) or not is_final)
-    exit_code = _EXIT.search(text) if "exit" in lowered or "eturn " in text or "rc=" in text else None
+    exit_code = _EXIT.search(text) if any(mark in lowered for mark in ("exit", " code", "eturn ", "rc=")) else None
     if word or exit_code or ("ailed" in text and _MARKED_FAILURE.search(text)) or _is_tagged(text):
         return Result("failed", _reason(text, exit_code["code"] if exit_code else ""), _is_one_of_many(text))
     if score or "server ready" in lowered or "started successfully" in lowered or _says_passed(lowered):

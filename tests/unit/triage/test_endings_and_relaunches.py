@@ -351,3 +351,40 @@ def test_work_on_other_items_does_not_make_up_for_one_that_was_dropped(report, e
     missing = traceback("ModuleNotFoundError: No module named 'pool'", "sweep")
     work = [f"step {number} loss 0.5" for number in range(1200)]
     assert cause_of(f"2026-03-09 04:27:44 {report}", missing, *work)[0] == expected
+
+
+PORT_TAKEN = "OSError: [Errno 98] Address already in use"
+DISK_FULL = "cp: error writing 'cache': No space left on device"
+
+
+@pytest.mark.parametrize("excuse", [PORT_TAKEN, DISK_FULL])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_of_the_machine_that_the_job_got_far_past_excuses_nothing(excuse, fault):
+    kind, message, written = FAULTS[fault]
+    assert cause_of(excuse, *FILLER, written(message)) == (kind, message)
+
+
+@pytest.mark.parametrize(
+    ("kind", "excuse", "consequence"),
+    [
+        ("port-in-use", PORT_TAKEN, "RuntimeError: the server did not answer"),
+        ("disk", DISK_FULL, "RuntimeError: unexpected EOF in the weights"),
+    ],
+)
+def test_a_fault_of_the_machine_explains_what_it_sets_off_much_later(kind, excuse, consequence):
+    assert cause_of(excuse, *FILLER, traceback(consequence)) == (kind, excuse)
+
+
+def test_a_port_in_use_explains_no_fault_of_the_software_whatever_its_wording():
+    refused = "serve.py: error: unrecognized arguments: --port 1"
+    assert cause_of(PORT_TAKEN, *FILLER, refused) == ("bad-config", refused)
+
+
+def test_an_error_that_the_job_got_past_does_not_hide_its_last_words():
+    assert cause_of("run.sh: line 3: module: command not found", *FILLER, "❌ No pool is left")[0] != "none"
+
+
+@pytest.mark.parametrize("margin", ["", "17:13:49 ", "17:13:49 | ", "2026-03-09 17:13:49 - "])
+@pytest.mark.parametrize("line", ["Command failed with code 2", "ValueError: the pool is odd"])
+def test_a_clock_before_a_line_changes_nothing(margin, line):
+    assert cause_of(margin + line) == ("code-error", line)
