@@ -125,7 +125,7 @@ def _comes_of_going_on(event: Clue, other: Clue) -> bool:
         return False
     # After a failed bind or an exception, SGLang may kill its own processes. Only a download is often passed over.
     is_download = other.kind in ("network", "image") and not other.raised
-    if not (is_download or (other.may_be_caught and event.number - other.last_number > _NEAR)):
+    if not (is_download or other.is_far_behind(event.number)):
         return False
     if other.kind == "port-in-use" and event.kind in _OF_THE_SOFTWARE and (event.fatal or event.role != "suspect"):
         return True
@@ -134,9 +134,9 @@ def _comes_of_going_on(event: Clue, other: Clue) -> bool:
 
 
 def _has_own_reason(clue: Clue) -> bool:
-    if clue.role == "fallout":
-        return clue.kind not in ("hang", "collective", *INFRASTRUCTURE_KINDS)
-    return clue.role == "cause" or (clue.role == "suspect" and clue.fatal)
+    if clue.role in ("fallout", "failed"):
+        return clue.kind not in ("hang", "collective", *INFRASTRUCTURE_KINDS) and not _only_exited(clue)
+    return clue.role == "cause" or (clue.role in ("suspect", None) and clue.shows_failure)
 
 
 def _only_exited(fault: Clue) -> bool:

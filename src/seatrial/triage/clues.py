@@ -88,6 +88,11 @@ class Clue:
         in_loop = is_assertion(excerpt.line.text) and not (self.near_failure or excerpt.heading or excerpt.from_pytest)
         return (in_loop or not self.fatal) and not (self.uncaught or self.settled)
 
+    def is_far_behind(self, number: int) -> bool:
+        """Whether it is a fault of the machine that the job may have caught, long before the line `number`."""
+        is_far = number - self.last_number > _LINES_TO_CONFIRM
+        return is_far and self.role == "cause" and self.is_infrastructure and not (self.fatal or self.uncaught)
+
     @property
     def is_mere_message(self) -> bool:
         """Whether the line is a complaint with no traceback, of a sort that jobs often get over."""
@@ -153,11 +158,10 @@ class ClueSet:
         """Whether tests have failed and every clue is a settled, real fault, so that more results change nothing."""
         return self._tests_failed and all(clue.settled and not clue.is_infrastructure for clue in self.all)
 
-    @property
-    def wants_a_guess(self) -> bool:
-        """Whether a line that only looks like an error could be the best clue."""
-        verdict = self._tests_failed or self._job_failed
-        return not verdict and not any(clue.weight >= _UNKNOWN_LINE and clue.shows_failure for clue in self.all)
+    def wants_a_guess(self, number: int) -> bool:
+        """Whether a line that only looks like an error, just before the line `number`, could be the best clue."""
+        strong = (clue for clue in self.all if clue.weight >= _UNKNOWN_LINE and clue.shows_failure)
+        return not (self._tests_failed or self._job_failed) and all(clue.is_far_behind(number) for clue in strong)
 
     @property
     def awaits_work(self) -> int | None:

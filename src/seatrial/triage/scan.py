@@ -299,7 +299,7 @@ class Scan:
 
     def _look_back(self, window: Window, index: int, certainty: Certainty, *, fatal: bool = True) -> None:
         """Add the line before a sign of failure that looks most like its cause, if no better clue is known."""
-        if not self._clues.wants_a_guess:
+        if not self._clues.wants_a_guess(window.numbers[index]):
             return
         found = locate(window, index, certainty, self._recognise)
         if found is not None:

@@ -388,3 +388,13 @@ def test_an_error_that_the_job_got_past_does_not_hide_its_last_words():
 @pytest.mark.parametrize("line", ["Command failed with code 2", "ValueError: the pool is odd"])
 def test_a_clock_before_a_line_changes_nothing(margin, line):
     assert cause_of(margin + line) == ("code-error", line)
+
+
+@pytest.mark.parametrize("excuse", [PORT_TAKEN, DISK_FULL])
+def test_a_fault_of_the_machine_far_behind_does_not_excuse_a_failed_step_with_a_reason(excuse):
+    missing = "ModuleNotFoundError: No module named 'pool'"
+    assert cause_of(excuse, *FILLER, traceback(missing), "Exit code: 1") == ("dependency", missing)
+
+
+def test_a_full_disk_far_behind_does_not_hide_a_script_s_own_error():
+    assert cause_of(DISK_FULL, *FILLER, "ERROR: the pool is odd") == ("code-error", "ERROR: the pool is odd")
