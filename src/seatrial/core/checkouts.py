@@ -75,6 +75,12 @@ def note_untracked(owner: str, root: Path, is_output: IsOutput) -> None:
     write_atomically(_list_file(owner, root), json.dumps(asdict(as_copies(_top_of(root), is_output))).encode())
 
 
+def withheld_file(owner: str, root: Path) -> str | None:
+    """Return an untracked file that the user's repository has by now, and that a run's checkouts lack."""
+    now = as_copies(_top_of(root), lambda *_: False)
+    return min(now.files.keys() - _noted_untracked(owner, root).files, default=None)
+
+
 def _noted_untracked(owner: str, root: Path) -> Untracked:
     file = _list_file(owner, root)
     return Untracked(**json.loads(file.read_bytes())) if file.exists() else as_copies(_top_of(root), lambda *_: False)

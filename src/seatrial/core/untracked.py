@@ -5,7 +5,7 @@ import functools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,8 @@ from seatrial.core.git import git
 # Files are copied, smallest first, so that the checkout's tests cannot change the user's. The rest are linked.
 _MAX_COPIED_BYTES = 1 << 30
 _LARGE_FILE = 64 << 20
-_MAX_ENTRIES = 20_000
+_MAX_ENTRIES = 50_000
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".onnx", ".parquet", ".arrow")
 _NEVER_SHARED = (".seatrial", "__pycache__", ".pytest_cache")
 
 IsOutput = Callable[[Path, os.stat_result], bool]
@@ -26,8 +27,8 @@ class Untracked:
     """What a checkout shares with the user's repository, by paths from its top."""
 
     directories: list[str] = field(default_factory=list)
-    # Each file's size and modification time.
-    files: dict[str, list[int]] = field(default_factory=dict)
+    # With each one's size.
+    files: dict[str, int] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
 
 
@@ -43,49 +44,59 @@ def as_links(repository: Path) -> Untracked:
 
 def as_copies(repository: Path, is_output: IsOutput) -> Untracked:
     """Return what to share with a checkout in which commands run. It makes its own outputs."""
-    found = Untracked()
-    for outermost in _outermost(repository):
-        entries = dict(islice(_walk(outermost), _MAX_ENTRIES + 1))
-        if len(entries) > _MAX_ENTRIES:
-            found.links.append(str(outermost.relative_to(repository)))
+    found, room = Untracked(), _MAX_ENTRIES
+    listings = (dict(islice(_walk(outermost), _MAX_ENTRIES + 1)) for outermost in _outermost(repository))
+    for entries in sorted(filter(None, listings), key=len):
+        if (room := room - len(entries)) < 0:
+            found.links.append(str(next(iter(entries)).relative_to(repository)))
             continue
-        # A run may have downloaded a model, which is of no use without its small files.
-        is_download = any(status.st_size > _LARGE_FILE for status in entries.values())
-        for path, status in entries.items():
-            name = str(path.relative_to(repository))
-            if not stat.S_ISREG(status.st_mode):
+        outputs = set() if _is_download(entries) else {path for path in entries if is_output(path, entries[path])}
+        # A directory that holds only outputs is one too, as a test may take it for a sign that its data is there.
+        kept = (path for path, status in entries.items() if path not in outputs and not stat.S_ISDIR(status.st_mode))
+        outputs |= _directories_of(outputs) - _directories_of(kept)
+        for path in entries.keys() - outputs:
+            name, status = str(path.relative_to(repository)), entries[path]
+            if stat.S_ISREG(status.st_mode):
+                found.files[name] = status.st_size
+            else:
                 is_entered = stat.S_ISDIR(status.st_mode) and not _is_environment(path)
                 (found.directories if is_entered else found.links).append(name)
-            elif is_download or not is_output(path, status):
-                found.files[name] = [status.st_size, status.st_mtime_ns]
     return found
 
 
+def _is_download(entries: dict[Path, os.stat_result]) -> bool:
+    """Whether a directory holds a model or a data set, which is slow to fetch and needs its small files."""
+    large = (path for path, status in entries.items() if status.st_size > _LARGE_FILE)
+    return any(path.suffix in _WEIGHTS or path.parent.name == "blobs" for path in large)
+
+
+def _directories_of(files: Iterable[Path]) -> set[Path]:
+    return {directory for parent in {file.parent for file in files} for directory in (parent, *parent.parents)}
+
+
 def share(untracked: Untracked, repository: Path, checkout: Path) -> None:
-    """Put the files into a checkout, except those that it has, and those that were written since they were listed."""
+    """Put the files into a checkout, except those that it has."""
 
     @functools.cache
     def is_own(directory: Path) -> bool:
         return directory.is_dir() and directory.resolve().is_relative_to(checkout.resolve())
 
-    def vacant(names: list[str]) -> Iterator[tuple[str, Path, Path]]:
+    def vacant(names: list[str]) -> Iterator[tuple[Path, Path]]:
         for name in names:
             if is_own((target := checkout / name).parent) and not os.path.lexists(target):
-                yield name, repository / name, target
+                yield repository / name, target
 
-    for _, _, target in vacant(untracked.directories):
+    for _, target in vacant(sorted(untracked.directories)):
         target.mkdir()
     room = _MAX_COPIED_BYTES
-    for name, source, target in vacant(sorted(untracked.files, key=untracked.files.__getitem__)):
+    for source, target in vacant(sorted(untracked.files, key=untracked.files.__getitem__)):
         with contextlib.suppress(OSError):
-            status = source.stat()
-            if [status.st_size, status.st_mtime_ns] != untracked.files[name]:
-                continue
-            if (room := room - status.st_size) >= 0 and status.st_size <= _LARGE_FILE:
+            if (size := source.stat().st_size) <= min(room, _LARGE_FILE):
+                room -= size
                 shutil.copy2(source, target)
             else:
                 target.symlink_to(source)
-    for _, source, target in vacant(untracked.links):
+    for source, target in vacant(untracked.links):
         real = Path(os.path.realpath(source))
         leads_within = source.is_symlink() and real.is_relative_to(repository)
         target.symlink_to(os.path.relpath(real, source.parent) if leads_within else source)
@@ -114,8 +125,8 @@ def _walk(start: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def _is_environment(path: Path) -> bool:
-    """Whether a directory is a virtual environment, which works only at its own path."""
-    return any(os.path.lexists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    """Whether a directory holds installed packages, which may work only at their own path."""
+    return path.name == "node_modules" or any(os.path.lexists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def _listed(repository: Path, *flags: str) -> list[str]:

@@ -26,7 +26,10 @@ _TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 _OWN_CONFIGS = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
 _CONFIGS = (*_OWN_CONFIGS, "pyproject.toml", "tox.ini", "setup.cfg")
 # Text is searched in place of a syntax tree, which is faster and also reads a file that is broken.
-_IMPORT = re.compile(r"(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\((?:[^)#]|#.*\n)*\)|[ \t*](?:.*\\\n)*[^;\n]*)")
+_IMPORT = re.compile(
+    r"(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*((?(1)\((?:[^)#]|#.*\n)*\)|(?!))|[ \t*](?:.*\\\n)*[^;\n]*)"
+)
+_PLUGIN = re.compile(r"""(?<![\w-])-p[\s"',]*([\w.]+)""")
 _LOADED = re.compile(
     r"(?:import_module|importorskip|__import__)\(\s*\S+|pytest_plugins\b[^=\n]*=\s*(?:[\[(][^\])]*|.*)"
 )
@@ -42,10 +45,16 @@ def affected_tests(
     has_other_settings = functools.cache(lambda file: file in changed and _has_other_settings(root, base, file))
 
     @functools.cache
+    def loads_changed_plugin(directory: str) -> bool:
+        plugins = (one for name in _CONFIGS for one in _PLUGIN.findall(_read(root / directory / name)))
+        return any(not reached.isdisjoint(side.resolve(plugin, directory)) for plugin in plugins)
+
+    @functools.cache
     def is_set_up_anew(directory: str) -> bool:
         return any(
             not reached.isdisjoint((_joined(one, "conftest.py"), _joined(one, "__init__.py")))
             or any(has_other_settings(_joined(one, name)) for name in _CONFIGS)
+            or loads_changed_plugin(one)
             for one in side.upwards(directory)
         )
 

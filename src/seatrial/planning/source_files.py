@@ -13,8 +13,11 @@ _PROJECT_FILES = ("pyproject.toml", "setup.py")
 _NEVER_SOURCE = (".git", ".seatrial", "__pycache__", "node_modules", "site-packages")
 # The entries by which a virtual environment, a conda environment and a cache are known.
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-# Any other untracked file at the top is more likely output, such as the log that this very run is writing.
-_NEW_SOURCE = ("*/*", "*.py", "*.toml", "*.cfg")
+# Any other untracked file is more likely output, such as the log that this very run is writing.
+_NEW_SOURCE = (
+    *("*.py", "*.toml", "*.cfg"),
+    *("*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.cu", "*.cuh", "*.hip", "*.pyx", "*.rs"),
+)
 
 
 def source_files(root: Path) -> list[str]:

@@ -13,6 +13,7 @@ from seatrial.analysis.blame.experiments import Experiments
 from seatrial.analysis.blame.settings import defaults_in_effect
 from seatrial.analysis.checks import Case, StoredRun, causes_of
 from seatrial.analysis.history.index import CheckOutcome, past_outcomes
+from seatrial.core.checkouts import withheld_file
 from seatrial.core.errors import UsageError
 from seatrial.core.git import git
 from seatrial.core.records.base import digest
@@ -37,7 +38,7 @@ def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Pat
     if not failed and not info.faults:
         return
     known, archive, checks = past_outcomes(state, run.id), _Archive(state), {}
-    doubts = _Doubts(plan, info)
+    doubts = _Doubts(plan, info, run.owner)
     stack = plan.baseline or plan.candidate
     for case in failed:
         # Beside a baseline, the candidate's own earlier failures excuse nothing: they may be this very change's.
@@ -51,7 +52,7 @@ def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Pat
         # Another stack's passes count as older than this stack's own runs.
         rows.sort(key=lambda row: not plan.baseline and row.stack != plan.candidate)
         past = archive.past_of(run, case, info, [archive.outcome(row) for row in rows])
-        checks[case.check.id] = replace(past, doubt=doubts.about(case))
+        checks[case.check.id] = replace(past, doubt=doubts.about(case), withheld=doubts.withheld_from(case))
     for fault in info.faults:
         if fault.arm == "candidate" and (held := next((case for case in cases if case.job.id in fault.jobs), None)):
             outcomes = [one for one in archive.stack_outcomes(run, plan, held) if one.has_passed or not plan.baseline]
@@ -61,10 +62,11 @@ def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Pat
 
 
 class _Doubts:
-    """Finds ways in which the change may have reached the baseline too."""
+    """Finds ways in which the change may have reached the baseline too, or in which the baseline lacked something."""
 
-    def __init__(self, plan: Plan, info: RunInfo) -> None:
+    def __init__(self, plan: Plan, info: RunInfo, owner: str) -> None:
         self._plan, self._info, self._root = plan, info, Path(plan.root)
+        self._withheld = functools.cache(lambda: withheld_file(owner, self._root))
         self._has_other_kernels = functools.cache(self._differs_in_kernels)
 
     def about(self, case: Case) -> str | None:
@@ -84,6 +86,9 @@ class _Doubts:
         if self._has_other_kernels(baseline.source) and self._library:
             return f"it may have loaded {self._library}, which was compiled from today's source"
         return None
+
+    def withheld_from(self, case: Case) -> str | None:
+        return self._withheld() if Experiments(case).runs_other_source else None
 
     @functools.cached_property
     def _top(self) -> Path:

@@ -88,6 +88,7 @@ def with_changes(event: Event, root: Path) -> Event:
     if event.base is None:
         return event
     base = merge_base(event, root) if event.kind == "pull_request" else resolve_ref(root, event.base)
+    event = replace(event, target=event.target or event.base)
     if event.changed is not None:
         return replace(event, base=base or event.base)
     files = _changes(root, base) if base else None

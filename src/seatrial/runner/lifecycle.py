@@ -21,13 +21,14 @@ from seatrial.core.units import counted
 from seatrial.planning.inputs import hash_file
 from seatrial.planning.manifest.schema import Manifest
 from seatrial.planning.narrowing import keep_checks, map_checks
+from seatrial.planning.refs import MERGE_BASE
 from seatrial.planning.triggers import NoTrigger
 from seatrial.report.files import store_reports
 from seatrial.runner.baselines import adopt_baseline
 from seatrial.runner.dockerfiles import read_build_defaults
 from seatrial.runner.events import NothingSelected
 from seatrial.runner.experiments import adopt_stored_results
-from seatrial.runner.git import read_source, with_changes
+from seatrial.runner.git import merge_base, read_source, with_changes
 from seatrial.runner.inputs.comparing import differing, resume_error
 from seatrial.runner.inputs.files import note_activity
 from seatrial.runner.origin import read_origin
@@ -69,8 +70,12 @@ def replan(run: Run, manifest: Manifest | None, selection: Selection) -> Plan:
 
 
 def _undecided(run: Run, root: Path, selection: Selection) -> Selection:
-    """Return a stored selection without what its diff decided. The commit from which the change starts is kept."""
+    """Return a stored selection without what its diff decided. The change must start where it did."""
     event = selection.event
+    if event and event.kind == "pull_request" and not (event.head or event.is_queued):
+        then, now = selection.commits.get(MERGE_BASE, event.base), merge_base(replace(event, base=event.target), root)
+        if then and now and then != now:
+            raise resume_error(run, [f"the merge base has moved from {then[:10]} to {now[:10]}"], _START_ANEW)
     if event and event.base and event.changed is not None and not event.has_given_changes:
         unknown = replace(event, changed=None)
         if with_changes(unknown, root).changed is not None:

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ from seatrial.runner.session import SessionOptions
 
 PULL = ("run", "--json", "--event", "pull_request", "--base", "released")
 TRIGGERS = {"pr": {"event": "pull_request"}}
+NEEDS_GPU = "os.path.exists('gpu') or self.skipTest('no GPU')"
 # Each run of a file is noted outside the checkout. `tries` counts those of this file and this version of `lib`.
 NOTED = """
 import os, sys, unittest, lib
@@ -198,7 +200,7 @@ def test_the_merge_base_s_values_are_shown_if_they_differ(project):
 
 def test_a_test_that_a_pull_request_makes_skip_is_lost_with_no_history(project, ran):
     files = {
-        "test_always.py": cases(a="pass", b="self.skipTest('no GPU')"),
+        "test_always.py": cases(a="pass", b=NEEDS_GPU),
         "test_lost.py": cases(a="pass", b="lib.VERSION == 1 or self.skipTest('no kernels')"),
         "test_plain.py": cases(a="pass"),
     }
@@ -207,14 +209,70 @@ def test_a_test_that_a_pull_request_makes_skip_is_lost_with_no_history(project, 
     pull_request(project)
     outcome = project.run(*PULL, expect=3)
     assert outcome.statuses == {"s/test_always.py": "pass", "s/test_moved.py": "untested", "s/test_plain.py": "pass"}
-    assert "ran at the merge base" in outcome.checks["s/test_moved.py"]["summary"] and "test_plain.py 1" not in ran()
+    assert "ran at the merge base" in outcome.checks["s/test_moved.py"]["summary"]
+    assert "test_always.py 1" in ran() and "test_plain.py 1" not in ran()
+
+
+def test_a_skip_of_a_test_that_is_newer_than_the_stored_run_is_tried_at_the_merge_base(project):
+    main_branch(project, {"test_a.py": cases(a="pass")})
+    project.run("run")
+    project.write("test_a.py", cases(a="pass", b="lib.VERSION == 1 or self.skipTest('no kernels')"))
+    commit(project)
+    git(project, "branch", "-f", "released")
+    pull_request(project)
+    assert project.run(*PULL, expect=3).statuses == {"s/test_a.py": "untested"}
+
+
+def test_a_test_that_the_change_disables_is_not_run_at_the_merge_base(project, ran):
+    text = cases(a="pass", b=NEEDS_GPU, hang="print('hang', file=open(os.environ['RAN'], 'a'))")
+    main_branch(project, {"test_a.py": text})
+    pull_request(
+        project, {"test_a.py": text.replace("    def test_hang", "    @unittest.skip('hangs')\n    def test_hang")}
+    )
+    project.run(*PULL)
+    assert "test_a.py 1" in ran() and "hang" not in ran()
+
+
+def test_a_skip_at_the_merge_base_for_want_of_another_test_s_output_blames_nobody(project):
+    reads = cases(a="os.path.exists('data') or self.skipTest('no data'); assert 1 == 2")
+    main_branch(project, {"test_a_fetch.py": "open('data', 'w')", "test_b.py": reads})
+    pull_request(project)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == "unknown" and group["evidence"][0].endswith("which lacks data")
+
+
+def test_source_that_a_step_installs_is_no_other_stack_and_a_test_s_output_is_no_source(project):
+    test = """
+        import pkg, pytest
+        @pytest.mark.parametrize("model", pkg.MODELS)
+        def test_model(model): open("pkg/result.json", "w")
+        def test_gpu(): pytest.importorskip("gone")
+    """
+    files = {
+        "test_a.py": test,
+        "pkg/__init__.py": "MODELS = 'ab'",
+        "pyproject.toml": "[project]\nname='p'\nversion='1'",
+    }
+    stacks = {"s": {"python": sys.executable, "setup": {"p": "true pip install ."}}}
+    main_branch(project, files, {"run_with": "pytest"}, stacks=stacks)
+    pull_request(project, {"pkg/__init__.py": "MODELS = 'a'"})
+    for _ in range(2):
+        assert "removed from the source" in project.run(*PULL).checks["s/test_a.py"]["summary"]
+
+
+def test_a_resume_is_refused_once_the_merge_base_has_moved(project):
+    main_branch(project, {"test_a.py": "import gone"})
+    pull_request(project)
+    project.run(*PULL, expect=1)
+    git(project, "branch", "-f", "released")
+    assert "the merge base has moved" in project.run("run", "--resume", expect=2).err
 
 
 def test_a_skip_does_not_hold_back_the_repair_of_a_stack(project):
     stacks = {"s": {"setup": {"deps": "python3 -c 'import gone'"}}}
-    main_branch(project, {"test_a.py": cases(a="pass", b="self.skipTest('no GPU')")}, stacks=stacks)
+    main_branch(project, {"test_a.py": cases(a="pass", b=NEEDS_GPU)}, stacks=stacks)
     pull_request(project, {"seatrial.yaml": (project / "seatrial.yaml").read_text().replace("import gone", "pass")})
-    assert project.run(*PULL).statuses == {"s/test_a.py": "pass"}
+    assert "the merge base could not check its skips" in project.run(*PULL).checks["s/test_a.py"]["summary"]
 
 
 def test_a_copy_of_today_s_source_at_the_merge_base_excuses_nothing(project, tmp_path):

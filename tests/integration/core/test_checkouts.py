@@ -1,5 +1,6 @@
 """Private checkouts of other commits, from repositories as people really have them."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from helpers.support import Project
 from helpers.trials import commit, git
 from seatrial.core import untracked
-from seatrial.core.checkouts import check_out, checkout_for, note_untracked, remove_checkouts
+from seatrial.core.checkouts import check_out, checkout_for, note_untracked, remove_checkouts, withheld_file
 from seatrial.core.errors import InfrastructureError
 from seatrial.core.git import resolve_commit
 from seatrial.core.records.environment import Environment, Target
@@ -62,10 +63,14 @@ def test_a_checkout_lacks_what_runs_have_written(project):
     old = two_commits(project)
     for name in ("kept", "earlier", "rewritten"):
         project.write(f"out/{name}", "before")
+    project.write("out/made/earlier", "before")
+    (project / "out/empty").mkdir()
     note_untracked("owner", project.path, lambda path, _: path.name == "earlier")
     for name in ("rewritten", "created"):
         project.write(f"out/{name}", "the candidate's")
-    assert [path.name for path in (checkout_for("owner", project.path, old).top / "out").iterdir()] == ["kept"]
+    shared = checkout_for("owner", project.path, old).top / "out"
+    assert {path.name for path in shared.iterdir()} == {"kept", "rewritten", "empty"}
+    assert withheld_file("owner", project.path) == "out/created"
     remove_checkouts("owner", project.path)
     assert not list(project.path.glob(".seatrial/*"))
 
@@ -73,23 +78,24 @@ def test_a_checkout_lacks_what_runs_have_written(project):
 def test_a_model_is_linked_and_whole_even_if_a_run_downloaded_it(project):
     old = two_commits(project)
     project.write("model/config.json", "{}")
-    with (project / "model/weights").open("wb") as file:
-        file.truncate(1 << 30)
+    for name in ("model/weights.gguf", "build/kernels.so"):
+        project.write(name)
+        os.truncate(project / name, 1 << 30)
     note_untracked("owner", project.path, lambda *_: True)
     checkout = checkout_for("owner", project.path, old)
     links = {path.name: path.is_symlink() for path in (checkout.top / "model").iterdir()}
-    assert links == {"config.json": False, "weights": True}
+    assert links == {"config.json": False, "weights.gguf": True} and not (checkout.top / "build").exists()
     assert checkout.translate_mount(f"{project.path}/model:/model") == f"{project.path}/model:/model"
     assert checkout.translate_mount(f"{project.path}:/work") == f"{checkout.top}:/work"
 
 
-def test_a_directory_of_too_many_files_is_linked(project, monkeypatch):
-    monkeypatch.setattr(untracked, "_MAX_ENTRIES", 3)
+def test_installed_packages_and_the_largest_of_too_many_directories_are_linked(project, monkeypatch):
+    monkeypatch.setattr(untracked, "_MAX_ENTRIES", 5)
     old = two_commits(project)
-    for name in ("many/1", "many/2", "many/3", "few/1"):
+    for name in ("many/1", "many/2", "many/3", "few/1", "node_modules/1"):
         project.write(name, "x")
     top = checkout_for("owner", project.path, old).top
-    assert [(top / name).is_symlink() for name in ("many", "few")] == [True, False]
+    assert [(top / name).is_symlink() for name in ("many", "few", "node_modules")] == [True, False, True]
 
 
 def test_an_untracked_link_into_the_repository_leads_to_the_old_source(project):

@@ -80,12 +80,13 @@ def test_a_submodule_with_unknown_changes_selects_the_tests_and_inputs_in_it(pro
 TEST_SIDE = {
     "src/product.py": "",
     "conftest.py": "",
-    "pytest.ini": "",
+    "pytest.ini": "[pytest]\naddopts = -p tests.plugins.report",
+    "tests/plugins/report.py": "",
     "tests/a/conftest.py": "pytest_plugins = [\n    'tests.plugins.gpu',\n]",
     "tests/a/test_plain.py": "import os, product",
     "tests/a/test_relative.py": "from ..util import (\n    first,  # (one)\n    second as other,\n)",
     "tests/b/test_chain.py": "import os; from test_orphan import helper",
-    "tests/b/test_orphan.py": "def helper():\n    from deleted import x",
+    "tests/b/test_orphan.py": "def helper():\n    # Lazy import (see #1)\n    from deleted import x\n    f()",
     "tests/b/test_path.py": "sys.path.append(TOOLS); import tool, shared.mock",
     "tests/b/setup.cfg": "[flake8]\nx = 1",
     "tests/plugins/gpu.py": "",
@@ -104,6 +105,7 @@ TEST_SIDE = {
     [
         ("conftest.py", "plain relative chain link orphan path"),
         ("pytest.ini", "plain relative chain link orphan path"),
+        ("tests/plugins/report.py", "plain relative chain link orphan path"),
         ("tests/a/conftest.py", "plain relative"),
         ("tests/a/__init__.py", "plain relative"),
         ("tests/plugins/gpu.py", "plain relative"),

@@ -80,6 +80,9 @@ class Experiments:
             return self.is_new
         return is_whole(self.baseline.tests) and test not in self._baseline_tests
 
+    def is_skipped_on_baseline(self, test: str | None) -> bool:
+        return test in self._baseline_tests and self._baseline_tests[test].outcome == "skipped"
+
     @property
     def is_quick(self) -> bool:
         """Whether running it again, with the launch of its server, is worth the time."""

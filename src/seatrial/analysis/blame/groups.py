@@ -151,6 +151,8 @@ class Blamer:
         """Return the baseline's evidence. It excuses nothing if the baseline may have run the change too."""
         case, found = tried.case, tried.on_baseline(cause, test)
         baseline, past = environment_of(case.job, case.check, "baseline"), self._past_of(case)
+        if found and past.withheld and tried.is_skipped_on_baseline(test):
+            return BlameEvidence("baseline", "unknown", f"{found.text}, which lacks {past.withheld}")
         if not (found and baseline and found.blame == "already-failing") or tried.is_of_baseline(cause):
             return found
         if past.doubt:

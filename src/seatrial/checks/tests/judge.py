@@ -46,8 +46,8 @@ class FileCase(Case):
         new, old = (environment_of(self.job, self.check, arm) for arm in ("candidate", "baseline"))
         reference = EarlierTests(where="on the baseline" if old else "at the merge base", tests=[])
         old = old or self._merge_base
-        if old and old.source:
-            is_edited, has_other_stack = self.check.since_base == "edited", replace(old, source=None) != new
+        if old and old.source and new:
+            is_edited, has_other_stack = self.check.since_base == "edited", _stack_of(old) != _stack_of(new)
             reference = replace(reference, is_edited=is_edited, has_other_source=True, has_other_stack=has_other_stack)
         yield from (replace(reference, tests=a.tests) for a in self.attempts if a.arm == "baseline" and a.tests)
 
@@ -56,8 +56,9 @@ class FileCase(Case):
         if self.has_baseline_stack:
             may_have_lost = has_unexplained_skips(self.tests) or self._has_generated_tests()
         else:
-            is_first_look = self._merge_base is not None and self.check.id not in self.coverage.earlier
-            may_have_lost = is_first_look and has_unexplained_skips(self.tests)
+            known = {test.name for earlier in self.coverage.earlier.get(self.check.id, ()) for test in earlier.tests}
+            unknown = [test for test in self.tests if test.name not in known]
+            may_have_lost = self._merge_base is not None and has_unexplained_skips(unknown)
         if not may_have_lost or self.check.advisory or self._baseline_since():
             return False
         return self.judge().status == "pass" or self.is_excused()
@@ -144,7 +145,11 @@ class FileCase(Case):
         if baseline and not (baseline.has_run or baseline.cause) and self._has_generated_tests():
             summary = f"{judged.summary}; the baseline has yet to show whether it lost tests: {baseline.summary}"
             return replace(judged, status="untested", summary=summary)
-        return replace(judged, summary="; ".join(filter(None, [judged.summary, describe_removed(self.tests)])))
+        untried = self._baseline_since() if self._merge_base and not self.has_baseline_stack else None
+        doubt = (
+            f"the merge base could not check its skips: {untried.summary}" if untried and not untried.tests else None
+        )
+        return replace(judged, summary="; ".join(filter(None, [judged.summary, describe_removed(self.tests), doubt])))
 
     def _has_generated_tests(self) -> bool:
         """Return whether some of its tests are known only by running it, so that a lost one leaves no trace."""
@@ -213,8 +218,17 @@ def _run_inputs(run: StoredRun, check_id: str) -> tuple[object, object, object]:
     image = info.images.get(environment.image_key) or info.images.get(environment.base_key)
     software = None if image else info.inventories.get(environment.software_key)
     packages = software and {name: one.version for name, one in software.packages.items() if not one.editable}
-    stack = (environment, image and image.identity, packages, run.variables_of(check_id))
+    stack = (_stack_of(environment), image and image.identity, packages, run.variables_of(check_id))
     return check.inputs.get(check.file), info.source and info.source.content, stack
+
+
+def _stack_of(environment: Environment) -> Environment:
+    """Return an environment without the source that it runs or installs."""
+    layers = [
+        layer if layer.named is None else replace(layer, inputs={name: layer.inputs[name] for name in layer.named})
+        for layer in environment.layers
+    ]
+    return replace(environment, source=None, layers=layers)
 
 
 def bare_name(name: str) -> str:

@@ -117,6 +117,8 @@ class CheckPast(Record, frozen=True, kw_only=True):
     # Why the baseline may have run the change too, so that a failure there excuses nothing. For a failed build or
     # set-up step, why an earlier pass does not blame the change.
     doubt: str | None = None
+    # A file that a run wrote, for want of which the other commit may have skipped a test.
+    withheld: str | None = None
 
 
 class Swap(Record, frozen=True, kw_only=True):

@@ -50,6 +50,8 @@ class Event(Record, frozen=True, kw_only=True):
     # The commits between which the change lies.
     base: str | None = None
     head: str | None = None
+    # What `base` was before it was resolved, such as a branch.
+    target: str | None = None
     # The changed files, relative to the manifest. A name with a final slash stands for any file in that directory.
     changed: list[str] | None = None
     # The command line named them, so a resume does not ask git.

@@ -72,6 +72,8 @@ class _StepRunner:
             case = self._recorder.case(check)
             # To see which tests were lost, the baseline need not run those that the candidate passed.
             passed = [test.name for test in case.tests if test.outcome == "passed" and not test.skipped_subtests]
+            if self._step.baseline == self._step.merge_base:
+                passed += [test.name for test in case.tests if test.is_disabled]  # the change may disable a hang
             self._run_once(check, "baseline", 0, [] if self._recorder.job_spec.is_experiment else passed)
             return
         if self._recorder.job_spec.is_experiment:
