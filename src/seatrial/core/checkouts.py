@@ -77,6 +77,8 @@ def note_untracked(owner: str, root: Path, is_output: IsOutput) -> None:
 
 def withheld_file(owner: str, root: Path) -> str | None:
     """Return an untracked file that the user's repository has by now, and that a run's checkouts lack."""
+    if not _list_file(owner, root).exists():
+        return None
     now = as_copies(_top_of(root), lambda *_: False)
     return min(now.files.keys() - _noted_untracked(owner, root).files, default=None)
 

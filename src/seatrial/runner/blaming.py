@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -32,13 +32,17 @@ _FAULT_REACH = 20
 _OUTDATED = "what it installs may have changed upstream since. --baseline-ref would show that"
 
 
-def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Path) -> None:
-    """Copy the history of each failed check into the run directory, so that its report is the same anywhere."""
+def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Path, parts: Iterable[Run] = ()) -> None:
+    """Copy the history of each failed check into the run directory, so that its report is the same anywhere.
+
+    The `parts` of a run were made on other machines, whose checkouts alone show some reasons for doubt.
+    """
     failed = [case for case in cases if case.judge().cause]
     if not failed and not info.faults:
         return
     known, archive, checks = past_outcomes(state, run.id), _Archive(state), {}
     doubts = _Doubts(plan, info, run.owner)
+    in_parts = {check: past for part in parts for check, past in read_past(part).checks.items()}
     stack = plan.baseline or plan.candidate
     for case in failed:
         # Beside a baseline, the candidate's own earlier failures excuse nothing: they may be this very change's.
@@ -52,7 +56,9 @@ def note_past(run: Run, plan: Plan, info: RunInfo, cases: list[Case], state: Pat
         # Another stack's passes count as older than this stack's own runs.
         rows.sort(key=lambda row: not plan.baseline and row.stack != plan.candidate)
         past = archive.past_of(run, case, info, [archive.outcome(row) for row in rows])
-        checks[case.check.id] = replace(past, doubt=doubts.about(case), withheld=doubts.withheld_from(case))
+        there = in_parts.get(case.check.id, CheckPast())
+        doubt, withheld = there.doubt or doubts.about(case), there.withheld or doubts.withheld_from(case)
+        checks[case.check.id] = replace(past, doubt=doubt, withheld=withheld)
     for fault in info.faults:
         if fault.arm == "candidate" and (held := next((case for case in cases if case.job.id in fault.jobs), None)):
             outcomes = [one for one in archive.stack_outcomes(run, plan, held) if one.has_passed or not plan.baseline]

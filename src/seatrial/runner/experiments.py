@@ -133,10 +133,11 @@ def _stored_result(stored: StoredRun, current: StoredRun, wanted: Environment, c
     if (old.tests, old.definition.get("hardware")) != (check.tests, check.definition.get("hardware")):
         return None
     then, now = stored.inputs_of(check.id), current.inputs_of(check.id)
-    if not (then and now) or then.untracked != now.untracked:
+    # The history of a workflow keeps no inputs, and its jobs start from clean checkouts.
+    if then and now and then.untracked != now.untracked:
         return None
     step = at_merge_base(replace(step_of(job, old), checks=[old]))
-    if source and source.commit == wanted.source and not (source.changes or then.has_new_code):
+    if source and source.commit == wanted.source and not (source.changes or (then and then.has_new_code)):
         environment, argv, attempts = step.environment, old.argv, _of_arm(stored.run.attempts(old), "candidate")
     elif step.baseline and step.baseline.source == wanted.source:
         environment, argv = step.baseline, step.checks[0].baseline_argv or old.argv

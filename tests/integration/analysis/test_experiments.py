@@ -1,5 +1,6 @@
 """A pull request's failures are blamed by experiment: at the merge base, and again on the candidate."""
 
+import shutil
 import socket
 import subprocess
 import sys
@@ -134,6 +135,16 @@ def test_a_stored_result_serves_only_with_the_same_untracked_files(project):
     project.write("data.txt", "2")
     pull_request(project)
     assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
+
+
+def test_a_stored_result_serves_without_the_inputs_that_a_workflow_s_history_drops(project, ran):
+    main_branch(project, {"test_a.py": f"{NOTED}import gone"})
+    project.run("run", expect=1)
+    shutil.rmtree(next(project.path.glob(".seatrial/runs/*/inputs")))
+    pull_request(project)
+    assert (
+        blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")] and ran().count("test_a.py 1") == 1
+    )
 
 
 def test_a_run_with_new_untracked_code_is_no_result_of_its_commit(project):

@@ -11,6 +11,13 @@ from helpers.runners import act
 from helpers.trials import commit, git, write_manifest
 from seatrial.core.git import resolve_commit
 
+READS = """
+    import os, unittest
+    class T(unittest.TestCase):
+        def test_a(self): os.path.exists("data") or self.skipTest("no data"); assert 1 == 2
+    unittest.main()
+"""
+
 
 @pytest.mark.actions
 def test_the_comment_tells_a_guilty_change_from_a_broken_main_and_from_a_flake(project, tmp_path):
@@ -19,6 +26,8 @@ def test_the_comment_tells_a_guilty_change_from_a_broken_main_and_from_a_flake(p
     project.write("test_broken.py", "import missing_kernels")
     marker = tmp_path / "tried"
     project.write("test_flaky.py", f"import os\nif not os.path.exists('{marker}'): os.mkdir('{marker}'); assert False")
+    project.write("test_a_fetch.py", "open('data', 'w')")
+    project.write("test_reads.py", READS)
     triggers = {"pr": {"event": "pull_request"}}
     write_manifest(project, github={"runner": "self-hosted"}, suites={"s": {"files": "test_*.py"}}, triggers=triggers)
     project.run("github", "workflow", "-o", ".github/workflows")
@@ -44,5 +53,10 @@ def test_the_comment_tells_a_guilty_change_from_a_broken_main_and_from_a_flake(p
         flaky = project.run("history", "flaky", "--repo", REPO, "--json", env=hub.env).json["tests"]
     (comment,) = hub.comments
     blames = re.findall(r"^\| ([a-z ]+) \(1 check\) \|.*? in s/test_(\w+)\.py", comment["body"], re.MULTILINE)
-    assert blames == [("caused by the change", "guilty"), ("already failing", "broken"), ("flaky", "flaky")]
+    assert {test: blame for blame, test in blames} == {
+        "guilty": "caused by the change",
+        "broken": "already failing",
+        "flaky": "flaky",
+        "reads": "cause of unknown origin",
+    }
     assert [test["check"] for test in flaky] == ["s/test_flaky.py"]

@@ -179,7 +179,7 @@ def judge_parts(state: Path) -> Report:
         note = f"{count} gave no result (lost, crashed, cancelled or held back): {names}"
         info = replace(info, notes=[*info.notes, note], faults=info.faults + _faults_of_lost(plan, lost, parts))
         run.save_info(info)
-    note_past(run, plan, info, cases(run, plan), state)
+    note_past(run, plan, info, cases(run, plan), state, parts.runs.values())
     report = judge_run(run, has_ended=True)
     store_reports(run, report)
     return report
