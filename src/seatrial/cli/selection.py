@@ -63,8 +63,8 @@ def _event_from(args: argparse.Namespace) -> Event | None:
 
 
 def _require_commit(args: argparse.Namespace) -> None:
+    from seatrial.core.git import resolve_ref
     from seatrial.planning.manifest.load import find_manifest
-    from seatrial.runner.git import resolve_ref
 
     if resolve_ref(find_manifest(args.file).parent, args.base) is None:
         raise UsageError(f"--base: git knows no commit '{args.base}' here. Fetch it, or check its name.")

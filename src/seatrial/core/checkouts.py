@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from seatrial.core.errors import InfrastructureError
-from seatrial.core.git import GitFailed, git_output, resolve_commit
+from seatrial.core.git import SUBMODULE_MODE, GitFailed, git_output, resolve_commit
 from seatrial.core.locations import cache_dir, state_dir
 from seatrial.core.textfiles import write_atomically
 from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links, share
@@ -157,7 +157,7 @@ def _populate(repository: Path, commit: str, directory: Path) -> None:
     _git(repository, f"--work-tree={directory}", *reading, index=own / "index")
     for entry in _git(repository, "ls-tree", "-r", "-z", commit).split("\0"):
         details, _, path = entry.partition("\t")
-        if details.startswith("160000") and (repository / path / ".git").exists():
+        if details.startswith(SUBMODULE_MODE) and (repository / path / ".git").exists():
             _populate(repository / path, details.split()[2], directory / path)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 # A git hook exports these, and they would lead every command to the hook's repository, whatever its directory.
 _LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+SUBMODULE_MODE = "160000"
 
 
 class GitFailed(Exception):
@@ -35,13 +36,29 @@ def git(root: Path, *arguments: str) -> bytes | None:
     return None
 
 
+def git_names(root: Path, *arguments: str) -> list[str]:
+    """Return the fields that a git command prints with `-z`. There are none if it fails."""
+    return [os.fsdecode(name) for name in (git(root, *arguments) or b"").split(b"\0") if name]
+
+
+def submodules_of(root: Path) -> list[str]:
+    """Return the paths of the submodules under `root`, whether or not they are checked out."""
+    entries = git_names(root, "ls-files", "-z", "--stage")
+    return [entry.partition("\t")[2] for entry in entries if entry.startswith(SUBMODULE_MODE)]
+
+
 def renamed_since(root: Path, commit: str) -> dict[str, str]:
     """Return the name that each renamed file under `root` had at a commit, by its name today."""
     flags = ("--find-renames", "--diff-filter=R", "--name-status", "--relative", "-z")
-    fields = list(map(os.fsdecode, (git(root, "diff", *flags, commit, "--") or b"").split(b"\0")))
+    fields = git_names(root, "diff", *flags, commit, "--")
     return dict(zip(fields[2::3], fields[1::3], strict=True))
 
 
 def resolve_commit(root: Path, ref: str) -> str | None:
     found = git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
     return found.decode().strip() if found else None
+
+
+def resolve_ref(root: Path, ref: str) -> str | None:
+    """Return the commit that a user's ref names. A clone may have a branch only as the remote's."""
+    return resolve_commit(root, ref) or resolve_commit(root, f"origin/{ref}")

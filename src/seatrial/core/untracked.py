@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from seatrial.core.git import git
+from seatrial.core.git import git_names, submodules_of
 
 # Files are copied, smallest first, so that the checkout's tests cannot change the user's. The rest are linked.
 _MAX_COPIED_BYTES = 1 << 30
@@ -34,7 +34,8 @@ class Untracked:
 
 def new_code(repository: Path) -> list[str]:
     """Return the Python files that git neither tracks nor ignores. They are part of a local change."""
-    return _listed(repository, "--others", "--exclude-standard", "--exclude=site-packages", "--", "*.py")
+    flags = ("--others", "--exclude-standard", "--exclude=site-packages")
+    return git_names(repository, "ls-files", "-z", *flags, "--", "*.py")
 
 
 def as_links(repository: Path) -> Untracked:
@@ -105,12 +106,12 @@ def share(untracked: Untracked, repository: Path, checkout: Path) -> None:
 def _outermost(repository: Path) -> Iterator[Path]:
     """Yield the untracked files and directories, also of submodules. New code is left out, with its new directory."""
     new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}
-    for name in map(Path, _listed(repository, "--others", "--directory")):
+    for name in map(Path, git_names(repository, "ls-files", "-z", "--others", "--directory")):
         if name.name not in _NEVER_SHARED and (name not in new_work or _is_environment(repository / name)):
             yield repository / name
-    for entry in _listed(repository, "--stage"):
-        if entry.startswith("160000") and ((submodule := repository / entry.partition("\t")[2]) / ".git").exists():
-            yield from _outermost(submodule)
+    for submodule in submodules_of(repository):
+        if (repository / submodule / ".git").exists():
+            yield from _outermost(repository / submodule)
 
 
 def _walk(start: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -127,7 +128,3 @@ def _walk(start: Path) -> Iterator[tuple[Path, os.stat_result]]:
 def _is_environment(path: Path) -> bool:
     """Whether a directory holds installed packages, which may work only at their own path."""
     return path.name == "node_modules" or any(os.path.lexists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-
-
-def _listed(repository: Path, *flags: str) -> list[str]:
-    return [os.fsdecode(name) for name in (git(repository, "ls-files", "-z", *flags) or b"").split(b"\0") if name]

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from seatrial.core.checkouts import check_out, has_file
 from seatrial.core.errors import Problems, SeatrialError, UsageError
-from seatrial.core.git import renamed_since, resolve_commit
+from seatrial.core.git import renamed_since, resolve_ref
 from seatrial.core.plugins.engine import served_name
 from seatrial.core.records.base import digest
 from seatrial.core.records.environment import Environment
@@ -45,9 +45,7 @@ def with_baseline_at_ref(manifest: Manifest, plan: Plan, merge_base: str | None)
         advice = f"Choose another with --stack, and pass --baseline {plan.candidate}"
         raise UsageError(f"stack '{plan.candidate}' has a `ref`, so it can only be a baseline. {advice}.")
     if ref := selection.baseline_ref or _ref_of(manifest, plan.baseline):
-        # A workflow's clone has only the remote's branches.
-        commits = (resolve_commit(manifest.root, name) for name in (ref, f"origin/{ref}"))
-        commit = selection.commits.get(ref) or next(filter(None, commits), None)
+        commit = selection.commits.get(ref) or resolve_ref(manifest.root, ref)
         if commit is None:
             source = "--baseline-ref" if selection.baseline_ref else f"stack '{plan.baseline}'"
             raise UsageError(f"{source}: git knows no commit '{ref}' here. Fetch it, or check its name.")

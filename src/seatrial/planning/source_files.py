@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
-from seatrial.core.git import git
+from seatrial.core.git import git_names
 from seatrial.planning.inputs import is_file
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
@@ -53,9 +53,11 @@ def _listed(directory: Path) -> Iterator[str]:
 def _known_to_git(directory: Path) -> list[str]:
     if not any((one / ".git").exists() for one in (directory.resolve(), *directory.resolve().parents)):
         return []
-    tracked = git(directory, "ls-files", "-z") or b""
-    new = git(directory, "ls-files", "-z", "--others", "--exclude-standard", "--", *(_NEW_SOURCE if tracked else ()))
-    return [os.fsdecode(name) for name in (tracked + (new or b"")).split(b"\0") if name not in (b"", b"./")]
+    tracked = git_names(directory, "ls-files", "-z")
+    new = git_names(
+        directory, "ls-files", "-z", "--others", "--exclude-standard", "--", *(_NEW_SOURCE if tracked else ())
+    )
+    return [name for name in (*tracked, *new) if name != "./"]
 
 
 def _walk(directory: Path) -> Iterator[str]:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from seatrial.analysis.history.index import past_outcomes
 from seatrial.core.checkouts import check_out
 from seatrial.core.errors import Problems, UsageError, suggest
-from seatrial.core.git import git
+from seatrial.core.git import git, resolve_ref
 from seatrial.core.locations import state_dir
 from seatrial.core.records.base import digest
 from seatrial.core.records.plan import Check, CommandCheck, Job, Plan, ServeJob
@@ -30,7 +30,7 @@ from seatrial.planning.manifest.load import parse_manifest
 from seatrial.planning.manifest.schema import Manifest
 from seatrial.planning.narrowing import keep_checks
 from seatrial.planning.shell import SHELL_SUFFIXES, without_comments
-from seatrial.runner.git import changed_files, resolve_ref
+from seatrial.runner.git import changed_files
 from seatrial.runner.inputs.comparing import InputComparison, differing_files, own_files
 from seatrial.runner.inputs.files import printable
 from seatrial.runner.inputs.survey import CHANGELOG, Survey

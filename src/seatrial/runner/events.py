@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from seatrial.core.errors import UsageError
+from seatrial.core.git import resolve_ref
 from seatrial.core.records.plan import Plan
 from seatrial.core.records.selection import Diff, Event, Selection
 from seatrial.planning.build import build_plan, require_work
@@ -10,7 +11,7 @@ from seatrial.planning.manifest.schema import Manifest
 from seatrial.planning.overrides import with_described_refs
 from seatrial.planning.triggers import apply_trigger, require_ready
 from seatrial.runner.changed_builds import changed_builds, with_changed_builds
-from seatrial.runner.git import dir_in_repository, resolve_ref, with_changes
+from seatrial.runner.git import dir_in_repository, with_changes
 
 
 class NothingSelected(UsageError):

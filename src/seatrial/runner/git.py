@@ -6,24 +6,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from seatrial.core.git import git, resolve_commit
+from seatrial.core.git import SUBMODULE_MODE, git, git_names, resolve_commit, resolve_ref
 from seatrial.core.records.base import digest
 from seatrial.core.records.results import Source
 from seatrial.core.records.selection import Event
 from seatrial.planning.inputs import hash_file
 
 PROSE = (".md", ".rst")
-_SUBMODULE = "160000"
 
 
 def dir_in_repository(root: Path) -> str:
     """Return the path of `root` within its repository, with a final slash. It is empty at the top, and outside git."""
     return (git(root, "rev-parse", "--show-prefix") or b"").decode(errors="replace").rstrip("\n")
-
-
-def resolve_ref(root: Path, ref: str) -> str | None:
-    """Return the commit that a user's ref names. A clone may have a branch only as the remote's."""
-    return resolve_commit(root, ref) or resolve_commit(root, f"origin/{ref}")
 
 
 def changed_files(root: Path, commit: str) -> list[str] | None:
@@ -47,7 +41,7 @@ def _changes(root: Path, commit: str) -> list[str] | None:
     for details, path in zip(fields[::2], fields[1::2], strict=False):
         name = os.path.relpath(root / os.fsdecode(top.strip() + path), root)
         old_mode, mode, old, *_ = details.decode().removeprefix(":").split()
-        if _SUBMODULE not in (old_mode, mode):
+        if SUBMODULE_MODE not in (old_mode, mode):
             found.append(_marked(root, name))
         elif (
             old_mode == mode and (root / name / ".git").exists() and (inside := _changes(root / name, old)) is not None
@@ -100,8 +94,7 @@ def with_changes(event: Event, root: Path) -> Event:
 def untracked_code(root: Path) -> list[str]:
     """Return the Python and shell files that git neither tracks nor ignores, which are part of a local change."""
     flags = ("--others", "--exclude-standard", "--exclude=site-packages", "-z")
-    names = git(root, "ls-files", *flags, "--", ":/*.py", ":/*.sh") or b""
-    return [os.fsdecode(name) for name in names.split(b"\0") if name]
+    return git_names(root, "ls-files", *flags, "--", ":/*.py", ":/*.sh")
 
 
 def merge_base(event: Event, root: Path) -> str | None:

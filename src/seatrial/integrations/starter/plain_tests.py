@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.integrations.starter.pytest_settings import PytestSettings
+from seatrial.planning.changed_paths import parents
 from seatrial.planning.source_files import source_files
 from seatrial.planning.suites.discovery import RegistrationError, matching_files, parse_source
 
@@ -98,5 +99,4 @@ def _globs(root: Path, files: list[str], starts: list[str], settings: PytestSett
 
 def down_to(file: str) -> list[str]:
     """Return a file's directories from the top down, and then the file."""
-    parts = file.split("/")
-    return ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    return [*parents(file), file]

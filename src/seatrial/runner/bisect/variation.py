@@ -18,7 +18,7 @@ from seatrial.analysis.bisection import Result
 from seatrial.analysis.checks import causes_of
 from seatrial.core.checkouts import check_out
 from seatrial.core.errors import Cancelled, InfrastructureError, UsageError, suggest
-from seatrial.core.git import git, resolve_commit
+from seatrial.core.git import git, resolve_commit, resolve_ref
 from seatrial.core.records.base import Record, digest
 from seatrial.core.records.cause import Cause
 from seatrial.core.records.environment import Environment, Layer, StackComponent
@@ -34,7 +34,6 @@ from seatrial.planning.manifest.load import load_manifest
 from seatrial.planning.narrowing import keep_checks, keep_named, map_checks
 from seatrial.planning.source_files import source_files
 from seatrial.runner import lifecycle
-from seatrial.runner.git import resolve_ref
 from seatrial.runner.planning import make_plan, open_manifest
 from seatrial.runner.session import SessionOptions
 from seatrial.runner.spending import Outlook

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from seatrial.core.git import git
+from seatrial.core.git import git, git_names
 from seatrial.core.locations import cache_dir, model_cache_dir, state_dir
 from seatrial.core.records.base import Record, digest
 from seatrial.core.records.results import FORMAT
@@ -190,8 +190,7 @@ class Trees:
         return bool(name)
 
     def known_to_git(self, *flags: str) -> set[str]:
-        listed = (git(self.top, "ls-files", "-z", *flags) or b"").split(b"\0")
-        return {self.name_of(self._top + os.fsdecode(name)) for name in listed if name}
+        return {self.name_of(self._top + name) for name in git_names(self.top, "ls-files", "-z", *flags)}
 
     def listing(self, path: str | Path) -> Listing:
         """List a file, or every file under a directory. Links are followed."""

@@ -7,10 +7,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial.core.git import git
+from seatrial.core.git import SUBMODULE_MODE, git, git_names, submodules_of
 from seatrial.integrations.github.workflows.rendering import YamlMap
-
-_SUBMODULE_MODE = "160000"
 
 
 @dataclass(frozen=True)
@@ -22,12 +20,11 @@ class Contents:
     @classmethod
     def of(cls, root: Path) -> "Contents":
         top = root / os.fsdecode(git(root, "rev-parse", "--show-cdup") or b"").strip()
-        entries = _names(top, "ls-files", "-z", "--stage") if _names(top, "ls-files", "-z", ".gitmodules") else []
         # Attributes may also come from this machine's own settings.
-        declares_lfs = _names(top, "grep", "-lz", "filter=lfs", "--", ":(glob)**/.gitattributes")
+        declares_lfs = git_names(top, "grep", "-lz", "filter=lfs", "--", ":(glob)**/.gitattributes")
         return cls(
-            submodules=[entry.partition("\t")[2] for entry in entries if entry.startswith(_SUBMODULE_MODE)],
-            lfs_files=_names(top, "ls-files", "-z", ":(attr:filter=lfs)") if declares_lfs else [],
+            submodules=submodules_of(top) if git_names(top, "ls-files", "-z", ".gitmodules") else [],
+            lfs_files=git_names(top, "ls-files", "-z", ":(attr:filter=lfs)") if declares_lfs else [],
         )
 
     def checkout_inputs(self, path: str = ".") -> YamlMap:
@@ -41,9 +38,5 @@ class Contents:
 
 def moves_submodule(root: Path) -> bool:
     """Whether the checked-out commit has a submodule at another commit than its first parent has."""
-    changes = _names(root, "diff-tree", "-r", "-z", "--ignore-submodules=none", "HEAD^1", "HEAD", "--", ":/")
-    return any(change.startswith(f":{_SUBMODULE_MODE}") for change in changes)
-
-
-def _names(directory: Path, *arguments: str) -> list[str]:
-    return [os.fsdecode(name) for name in (git(directory, *arguments) or b"").split(b"\0") if name]
+    changes = git_names(root, "diff-tree", "-r", "-z", "--ignore-submodules=none", "HEAD^1", "HEAD", "--", ":/")
+    return any(change.startswith(f":{SUBMODULE_MODE}") for change in changes)
