@@ -100,8 +100,9 @@ def clean_up(run: Run, info: RunInfo) -> int:
     for runtime in {image.runtime for image in info.images.values() if image.runtime}:
         with contextlib.suppress(InfrastructureError):
             remove_containers(runtime, run.owner)
-    drop_staged(run.directory, Path(run.plan().root))
-    remove_checkouts(run.owner, Path(run.plan().root))
+    root = Path(run.plan().root)
+    drop_staged(run.directory, root)
+    remove_checkouts(run.owner, root)
     return ended
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 
 from msgspec.structs import replace
 
@@ -175,15 +176,28 @@ class Experiments:
 
     def _earlier_name(self, test: str, cause: Cause) -> str | None:
         """Return a test that had this very failure on the baseline, and that was renamed or renumbered into `test`."""
-        now = {one.name: one for one in self._latest.tests} if self._latest else {}
-        for old in self._baseline_tests.values():
-            if old.name in now:
-                has_moved = not now[old.name].has_failed and old.name.partition("[")[0] == test.partition("[")[0]
+        for old in self._failures_that_ended.get(cause.text, ()):
+            if old in self._candidate_tests:
+                has_moved = old.partition("[")[0] == test.partition("[")[0]
             else:
                 has_moved = test not in self._baseline_tests
-            if has_moved and old.has_failed and any(one.text == cause.text for one in old.causes):
-                return old.name
+            if has_moved:
+                return old
         return None
+
+    @functools.cached_property
+    def _candidate_tests(self) -> dict[str, TestResult]:
+        return {test.name: test for test in self._latest.tests} if self._latest else {}
+
+    @functools.cached_property
+    def _failures_that_ended(self) -> dict[str, list[str]]:
+        """The tests that failed on the baseline and not on the candidate, by the text of each cause."""
+        found = defaultdict(list)
+        for name, old in self._baseline_tests.items():
+            now = self._candidate_tests.get(name)
+            for cause in old.causes if old.has_failed and not (now and now.has_failed) else ():
+                found[cause.text].append(name)
+        return found
 
     def _in_the_same_way(self, name: str, cause: Cause, earlier: list[Cause]) -> str:
         """Say that a failure is not new. A signature ignores the values that a test compares, so these are shown."""

@@ -137,19 +137,19 @@ class FileCase(Case):
             advice = "quarantine the whole file, or move that test"
             summary = f"its metrics cannot be judged while a test of it fails: {advice}"
             return replace(judged, status="inconclusive", summary=summary)
-        # A merge base that cannot run holds nothing back, or no pull request could repair it.
-        baseline = self._baseline_since() if self.has_baseline_stack else None
+        baseline, notes = self._baseline_since(), [judged.summary, describe_removed(self.tests)]
+        if not self.has_baseline_stack:
+            # A merge base that cannot run holds nothing back, or no pull request could repair it.
+            if baseline and self._merge_base and not baseline.tests:
+                notes.append(f"the merge base could not check its skips: {baseline.summary}")
+            return replace(judged, summary="; ".join(filter(None, notes)))
         if baseline and (baseline.outcome == "blocked" or not baseline.has_run) and has_unexplained_skips(self.tests):
             summary = f"{judged.summary}; the baseline could not show whether it skips them too: {baseline.summary}"
             return replace(judged, status="inconclusive", summary=summary, cause=baseline.cause)
         if baseline and not (baseline.has_run or baseline.cause) and self._has_generated_tests():
             summary = f"{judged.summary}; the baseline has yet to show whether it lost tests: {baseline.summary}"
             return replace(judged, status="untested", summary=summary)
-        untried = self._baseline_since() if self._merge_base and not self.has_baseline_stack else None
-        doubt = (
-            f"the merge base could not check its skips: {untried.summary}" if untried and not untried.tests else None
-        )
-        return replace(judged, summary="; ".join(filter(None, [judged.summary, describe_removed(self.tests), doubt])))
+        return replace(judged, summary="; ".join(filter(None, notes)))
 
     def _has_generated_tests(self) -> bool:
         """Return whether some of its tests are known only by running it, so that a lost one leaves no trace."""
