@@ -11,6 +11,8 @@ from itertools import islice
 from pathlib import Path
 
 from seatrial.core.git import git_names, submodules_of
+from seatrial.core.installed import holds_packages
+from seatrial.core.new_code import new_code
 
 # Files are copied, smallest first, so that the checkout's tests cannot change the user's. The rest are linked.
 _MAX_COPIED_BYTES = 1 << 30
@@ -30,12 +32,6 @@ class Untracked:
     # With each one's size.
     files: dict[str, int] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
-
-
-def new_code(repository: Path) -> list[str]:
-    """Return the Python files that git neither tracks nor ignores. They are part of a local change."""
-    flags = ("--others", "--exclude-standard", "--exclude=site-packages")
-    return git_names(repository, "ls-files", "-z", *flags, "--", "*.py")
 
 
 def as_links(repository: Path) -> Untracked:
@@ -60,7 +56,7 @@ def as_copies(repository: Path, is_output: IsOutput) -> Untracked:
             if stat.S_ISREG(status.st_mode):
                 found.files[name] = status.st_size
             else:
-                is_entered = stat.S_ISDIR(status.st_mode) and not _is_environment(path)
+                is_entered = stat.S_ISDIR(status.st_mode) and not holds_packages(path)
                 (found.directories if is_entered else found.links).append(name)
     return found
 
@@ -107,7 +103,7 @@ def _outermost(repository: Path) -> Iterator[Path]:
     """Yield the untracked files and directories, also of submodules. New code is left out, with its new directory."""
     new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}
     for name in map(Path, git_names(repository, "ls-files", "-z", "--others", "--directory")):
-        if name.name not in _NEVER_SHARED and (name not in new_work or _is_environment(repository / name)):
+        if name.name not in _NEVER_SHARED and name not in new_work:
             yield repository / name
     for submodule in submodules_of(repository):
         if (repository / submodule / ".git").exists():
@@ -121,10 +117,5 @@ def _walk(start: Path) -> Iterator[tuple[Path, os.stat_result]]:
         with contextlib.suppress(OSError):
             status = (path := pending.pop()).lstat()
             yield path, status
-            if stat.S_ISDIR(status.st_mode) and not _is_environment(path):
+            if stat.S_ISDIR(status.st_mode) and not holds_packages(path):
                 pending += [child for child in path.iterdir() if child.name not in _NEVER_SHARED]
-
-
-def _is_environment(path: Path) -> bool:
-    """Whether a directory holds installed packages, which may work only at their own path."""
-    return path.name == "node_modules" or any(os.path.lexists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))

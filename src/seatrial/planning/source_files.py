@@ -7,17 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seatrial.core.git import git_names
+from seatrial.core.installed import holds_packages
+from seatrial.core.new_code import new_code
 from seatrial.planning.inputs import is_file
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
-_NEVER_SOURCE = (".git", ".seatrial", "__pycache__", "node_modules", "site-packages")
-# The entries by which a virtual environment, a conda environment and a cache are known.
-_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-# Any other untracked file is more likely output, such as the log that this very run is writing.
-_NEW_SOURCE = (
-    *("*.py", "*.toml", "*.cfg"),
-    *("*.c", "*.cc", "*.cpp", "*.h", "*.hpp", "*.cu", "*.cuh", "*.hip", "*.pyx", "*.rs"),
-)
+_NEVER_SOURCE = (".git", ".seatrial", "__pycache__")
 
 
 def source_files(root: Path) -> list[str]:
@@ -54,9 +49,8 @@ def _known_to_git(directory: Path) -> list[str]:
     if not any((one / ".git").exists() for one in (directory.resolve(), *directory.resolve().parents)):
         return []
     tracked = git_names(directory, "ls-files", "-z")
-    new = git_names(
-        directory, "ls-files", "-z", "--others", "--exclude-standard", "--", *(_NEW_SOURCE if tracked else ())
-    )
+    others = ("ls-files", "-z", "--others", "--exclude-standard")
+    new = new_code(directory, only_below=True) if tracked else git_names(directory, *others)
     return [name for name in (*tracked, *new) if name != "./"]
 
 
@@ -68,4 +62,4 @@ def _walk(directory: Path) -> Iterator[str]:
 
 
 def _is_left_out(path: Path) -> bool:
-    return path.name in _NEVER_SOURCE or any(os.path.exists(path / mark) for mark in _MARKS)  # noqa: PTH110
+    return path.name in _NEVER_SOURCE or holds_packages(path) or is_file(path / "CACHEDIR.TAG")

@@ -16,6 +16,7 @@ from seatrial.analysis.history.index import CheckOutcome, past_outcomes
 from seatrial.core.checkouts import withheld_file
 from seatrial.core.errors import UsageError
 from seatrial.core.git import git
+from seatrial.core.new_code import COMPILED_SUFFIXES
 from seatrial.core.records.base import digest
 from seatrial.core.records.cause import Cause
 from seatrial.core.records.earlier_runs import CheckPast, Earlier
@@ -26,7 +27,6 @@ from seatrial.core.records.results import RunInfo
 from seatrial.core.store import Run, list_runs, read_inputs, read_past, read_record, write_past
 from seatrial.runner.git import changed_files
 
-_COMPILED_SOURCES = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".pyx", ".rs")
 # How many earlier runs are read for a fault of a stack, which the index does not hold.
 _FAULT_REACH = 20
 _OUTDATED = "what it installs may have changed upstream since. --baseline-ref would show that"
@@ -107,7 +107,7 @@ class _Doubts:
         return listed.decode(errors="replace").partition("\0")[0] or None
 
     def _differs_in_kernels(self, commit: str) -> bool:
-        return any(file.endswith(_COMPILED_SOURCES) for file in changed_files(self._root, commit) or ())
+        return any(file.endswith(COMPILED_SUFFIXES) for file in changed_files(self._root, commit) or ())
 
 
 def _is_pull_request(plan: Plan) -> bool:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from seatrial.core.git import SUBMODULE_MODE, git, git_names, resolve_commit, resolve_ref
+from seatrial.core.git import SUBMODULE_MODE, git, resolve_commit, resolve_ref
+from seatrial.core.new_code import new_code
 from seatrial.core.records.base import digest
 from seatrial.core.records.results import Source
 from seatrial.core.records.selection import Event
@@ -87,14 +88,8 @@ def with_changes(event: Event, root: Path) -> Event:
         return replace(event, base=base or event.base)
     files = _changes(root, base) if base else None
     if files is not None and event.kind == "pull_request" and not (event.head or event.is_queued):
-        files = list(dict.fromkeys([*files, *untracked_code(root)]))
+        files = list(dict.fromkeys([*files, *new_code(root)]))
     return replace(event, base=base, changed=None if files is None else list(map(_printable, files)))
-
-
-def untracked_code(root: Path) -> list[str]:
-    """Return the Python and shell files that git neither tracks nor ignores, which are part of a local change."""
-    flags = ("--others", "--exclude-standard", "--exclude=site-packages", "-z")
-    return git_names(root, "ls-files", *flags, "--", ":/*.py", ":/*.sh")
 
 
 def merge_base(event: Event, root: Path) -> str | None:

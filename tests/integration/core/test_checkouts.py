@@ -37,7 +37,16 @@ def state_of(project):
 def test_a_checkout_shares_data_but_no_new_work_and_changes_nothing(project):
     project.write(".gitignore", "models\n_version.py\n")
     old = two_commits(project, "ci/lib.py")
-    for name in ("models/weights", "ci/_version.py", "ci/conftest.py", "ci/result.txt", "ci/staged.py"):
+    for name in (
+        "models/weights",
+        "ci/_version.py",
+        "ci/conftest.py",
+        "ci/result.txt",
+        "ci/staged.py",
+        "ci/pytest.toml",
+        "ci/run.sh",
+        "ci/gemm.cu",
+    ):
         project.write(name, "today")
     for name in ("ci/new/deep/test_a.py", "env/pyvenv.cfg", "env/lib/a.py", "data/rows.csv", "models/modeling.py"):
         project.write(name, "today")

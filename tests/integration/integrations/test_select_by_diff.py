@@ -70,7 +70,8 @@ def test_only_changed_keeps_the_test_that_a_change_of_source_breaks(project):
 def test_an_untracked_test_file_counts_as_edited_and_other_untracked_files_do_not(project):
     start(project)
     project.write("test_new.py", "assert False")
-    project.write("lib/notes.log")
+    for name in ("lib/notes.log", "lib/env/pyvenv.cfg", "lib/env/bin/activate_this.py", "lib/node_modules/a/b.sh"):
+        project.write(name)
     assert project.run("run", "--json", *PULL, expect=1).statuses == {"s/test_new.py": "fail"}
 
 

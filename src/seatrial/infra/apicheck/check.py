@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from seatrial.core.errors import UsageError, closest
+from seatrial.core.installed import may_hold_source
 from seatrial.core.records.base import Record
 from seatrial.infra.apicheck.modules import ModuleFinder
 from seatrial.infra.apicheck.resolver import Resolver
 from seatrial.infra.apicheck.syntax import Guard, UnreadableError, module_scope, parse
 from seatrial.infra.apicheck.uses import ApiFinding, SourceWalker, UseChecker
-
-_NOT_SOURCE = ("__pycache__", "site-packages", "dist-packages", "node_modules")
 
 
 class UnparsedFile(Record, frozen=True, kw_only=True):
@@ -84,17 +83,12 @@ def python_files(sources: Sequence[Path]) -> list[Path]:
         if not source.exists():
             raise UsageError(f"{source}: no such file or directory. Name the source code to check.")
         for directory, children, names in os.walk(source):
-            children[:] = [name for name in children if _may_hold_source(Path(directory, name))]
+            children[:] = [name for name in children if may_hold_source(Path(directory, name))]
             paths = (Path(directory, name) for name in names if name.endswith(".py") and not name.startswith("."))
             files.update(filter(Path.is_file, paths))
     if not files:
         raise UsageError(f"{', '.join(map(str, sources))}: no Python file is there. Name the source code to check.")
     return sorted(files)
-
-
-def _may_hold_source(directory: Path) -> bool:
-    is_environment = any(os.path.lexists(directory / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return not (directory.name.startswith(".") or directory.name in _NOT_SOURCE or is_environment)
 
 
 def _require(package: str, finder: ModuleFinder) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seatrial.core.errors import UsageError
+from seatrial.core.installed import may_hold_source
 from seatrial.core.records.base import Record
 
 Dialect = Literal["sglang", "miles"]
@@ -33,7 +34,6 @@ _SGLANG_DIRS = ("test/registered", "registered")
 _MILES_DIRS = ("tests/fast/", "tests/fast-gpu/", "tests/e2e/", "tests/ci/")
 _MILES_IMPLICIT_DIR = "tests/fast/"
 _NEVER_TESTS = ("conftest.py", "__init__.py")
-_NEVER_SEARCHED = ("__pycache__", "node_modules", "site-packages")
 
 
 class Registration(Record, frozen=True, kw_only=True):
@@ -219,8 +219,7 @@ def _is_miles(root: Path) -> bool:
 def _python_files(root: Path, directory: str) -> list[str]:
     found = []
     for parent, directories, files in os.walk(root / directory):
-        is_virtual_environment = "pyvenv.cfg" in files
-        directories[:] = [f for f in directories if not (f[0] == "." or f in _NEVER_SEARCHED or is_virtual_environment)]
+        directories[:] = [name for name in directories if may_hold_source(Path(parent, name))]
         relative = Path(os.path.relpath(parent, root))
         found += [str(relative / name) for name in files if name.endswith(".py") and name not in _NEVER_TESTS]
     return sorted(found)

@@ -13,6 +13,7 @@ from seatrial.analysis.bisection import Assessment, Result, assess
 from seatrial.analysis.blame.rules import suspect_of
 from seatrial.core.errors import UsageError, suggest
 from seatrial.core.images.patterns import is_pattern
+from seatrial.core.new_code import new_code
 from seatrial.core.records.base import Record, digest
 from seatrial.core.records.environment import StackComponent
 from seatrial.core.records.inventory import Difference, Inventory, differences
@@ -22,7 +23,7 @@ from seatrial.infra.images.provider import tags_of
 from seatrial.runner.bisect import variation
 from seatrial.runner.bisect.suspects import BASE, MAX_REVERSALS, KnownChanges
 from seatrial.runner.bisect.variation import FailedCheck, Variation, try_variation
-from seatrial.runner.git import read_source, untracked_code
+from seatrial.runner.git import read_source
 from seatrial.runner.inputs.comparing import in_brief
 
 IMAGES, SOURCE = "images", "source"
@@ -231,7 +232,7 @@ class Bisector:
         if good == bad and source.changes:
             raise UsageError(f"no commit lies in between, so the change is uncommitted: {', '.join(source.changes)}.")
         names = variation.commits_between(self._root, good, bad)
-        local = [] if options.bad else [*source.changes, *untracked_code(self._root)]
+        local = [] if options.bad else [*source.changes, *new_code(self._root)]
         if local and read_source(self._root) == source:
             names.append(LOCAL_CHANGES)
         search = self._search(SOURCE, names, lambda name, _: Variation(source=None if name == LOCAL_CHANGES else name))

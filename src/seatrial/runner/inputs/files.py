@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from seatrial.core.git import git, git_names
+from seatrial.core.installed import is_environment
 from seatrial.core.locations import cache_dir, model_cache_dir, state_dir
 from seatrial.core.records.base import Record, digest
 from seatrial.core.records.results import FORMAT
@@ -142,7 +143,6 @@ def _listed(names: list[str]) -> str:
 IGNORE_FILES = "SEATRIAL_IGNORE_FILES"
 MAX_FILES = 200_000
 _NEVER_READ = frozenset({".git", "__pycache__", ".seatrial", ".cache"})
-_SITE_DIRS = ("site-packages", "dist-packages")
 
 Listing = dict[str, os.stat_result]
 
@@ -151,10 +151,6 @@ def ignored_by(variable: str) -> re.Pattern[str]:
     """Return a pattern for the globs that a variable lists, separated by commas."""
     globs = [glob.strip().rstrip("/") for glob in os.environ.get(variable, "").split(",") if glob.strip()]
     return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
-
-
-def is_site_dir(path: str) -> bool:
-    return path.endswith(_SITE_DIRS)
 
 
 def printable(name: str) -> str:
@@ -238,7 +234,7 @@ class Trees:
     def _is_entered(self, directory: str, names: list[str]) -> bool:
         if directory in self._own_dirs or self._ignored.match(self.name_of(directory)):
             return False
-        if "pyvenv.cfg" in names or "conda-meta" in names:
+        if is_environment(Path(directory)):
             self.environments.append(Path(directory))
             return False
         is_run = "run.json" in names and "plan.json" in names

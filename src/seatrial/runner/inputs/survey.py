@@ -9,13 +9,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from seatrial.core.installed import SITE_DIRS
 from seatrial.core.locations import model_cache_dir
+from seatrial.core.new_code import new_code
 from seatrial.core.records.base import digest
 from seatrial.core.records.environment import Environment, Target
 from seatrial.core.records.inventory import Inventory
 from seatrial.core.records.plan import Job
 from seatrial.core.records.results import Inputs, InputScope
-from seatrial.core.untracked import new_code
 from seatrial.infra.containers.node import NodeContext
 from seatrial.infra.preflight.probing import take_inventory
 from seatrial.planning.scripts import calls_shared_client
@@ -27,7 +28,6 @@ from seatrial.runner.inputs.files import (
     Snapshot,
     Trees,
     content_hash,
-    is_site_dir,
     own_logs,
     printable,
 )
@@ -234,7 +234,7 @@ class Survey:
                 sites = (str(site) for venv in self._environments for site in venv.glob("lib/*/site-packages"))
                 editable = (p.location for name, p in found.packages.items() if p.editable and name != "seatrial")
                 for directory in {*found.path, *sites, *editable, *filter(None, [found.executable])}:
-                    if is_site_dir(directory):
+                    if directory.endswith(SITE_DIRS):
                         facts |= self._packages(directory)
                     elif os.path.isabs(self.trees.name_of(directory)):  # noqa: PTH117
                         provided.append(Path(directory))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.core.images.patterns import is_pattern
+from seatrial.core.installed import is_environment
 from seatrial.core.locations import model_cache_dir, state_dir
 from seatrial.core.records.launch import Launch
 from seatrial.infra.containers.node import NodeContext
@@ -121,8 +122,7 @@ def _is_copied(path: Path, *, has_room: bool) -> bool:
     if path.is_symlink() or not os.access(path, os.R_OK):
         return False
     if path.is_dir():
-        marks = (path / "pyvenv.cfg", path / "conda-meta")
-        return has_room and os.access(path, os.X_OK) and not (path.name.startswith(".") or any(map(Path.exists, marks)))
+        return has_room and os.access(path, os.X_OK) and not (path.name.startswith(".") or is_environment(path))
     if not path.is_file():
         return False
     return path.suffix in SHELL_SUFFIXES or (has_room and path.stat().st_size <= _MAX_COPIED_FILE)
