@@ -11,8 +11,9 @@ from pathlib import Path
 from seatrial.core.errors import InfrastructureError
 from seatrial.core.git import SUBMODULE_MODE, GitFailed, git_output, resolve_commit
 from seatrial.core.locations import cache_dir, state_dir
+from seatrial.core.sharing import share
 from seatrial.core.textfiles import write_atomically
-from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links, share
+from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links
 
 _GIT_SECONDS = 900
 # A checkout that a killed run left, as on a compute node, is deleted once it has not been used for this long.
@@ -40,8 +41,14 @@ class Checkout:
         if not Path(path).is_relative_to(self.original) or Path(path).is_relative_to(self.top):
             return path
         own = self.top / Path(path).relative_to(self.original)
-        # What the checkout only links to, such as a virtual environment, keeps its own path.
+        # What the checkout only links to, such as a large model, keeps its own path.
         return str(own) if os.path.exists(own) and own.resolve().is_relative_to(self.top) else path  # noqa: PTH110
+
+    def translate_program(self, path: str) -> str:
+        """Return a program's counterpart, even if that is a link, as a virtual environment's Python is."""
+        directory, name = os.path.split(path)
+        own = os.path.join(self.translate(directory), name)  # noqa: PTH118
+        return own if os.path.lexists(own) else path
 
     def translate_mount(self, mount: str) -> str:
         """Return a mount that shows this checkout where it would have shown the user's repository."""

@@ -1,9 +1,7 @@
-"""Give a checkout of another commit the files that git does not track, such as models and virtual environments."""
+"""List the files that git does not track and that a checkout of another commit needs, such as models."""
 
 import contextlib
-import functools
 import os
-import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,10 +12,9 @@ from seatrial.core.git import git_names, submodules_of
 from seatrial.core.installed import holds_packages
 from seatrial.core.new_code import new_code
 
-# Files are copied, smallest first, so that the checkout's tests cannot change the user's. The rest are linked.
-_MAX_COPIED_BYTES = 1 << 30
 _LARGE_FILE = 64 << 20
-_MAX_ENTRIES = 50_000
+# Beyond so many entries, the largest directories are linked.
+_MAX_ENTRIES = 200_000
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".onnx", ".parquet", ".arrow")
 _NEVER_SHARED = (".seatrial", "__pycache__", ".pytest_cache")
 
@@ -32,6 +29,14 @@ class Untracked:
     # With each one's size.
     files: dict[str, int] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
+    # Directories of installed packages, whose many files are listed only if a checkout is made.
+    installed: list[str] = field(default_factory=list)
+
+    def add(self, name: str, status: os.stat_result) -> None:
+        if stat.S_ISREG(status.st_mode):
+            self.files[name] = status.st_size
+        else:
+            (self.directories if stat.S_ISDIR(status.st_mode) else self.links).append(name)
 
 
 def as_links(repository: Path) -> Untracked:
@@ -53,11 +58,19 @@ def as_copies(repository: Path, is_output: IsOutput) -> Untracked:
         outputs |= _directories_of(outputs) - _directories_of(kept)
         for path in entries.keys() - outputs:
             name, status = str(path.relative_to(repository)), entries[path]
-            if stat.S_ISREG(status.st_mode):
-                found.files[name] = status.st_size
+            if stat.S_ISDIR(status.st_mode) and holds_packages(path):
+                found.installed.append(name)
             else:
-                is_entered = stat.S_ISDIR(status.st_mode) and not holds_packages(path)
-                (found.directories if is_entered else found.links).append(name)
+                found.add(name, status)
+    return found
+
+
+def contents_of(repository: Path, directories: Iterable[str]) -> Untracked:
+    """Return some directories with all that is in them."""
+    found = Untracked()
+    for directory in directories:
+        for path, status in _walk(repository / directory, is_whole=True):
+            found.add(str(path.relative_to(repository)), status)
     return found
 
 
@@ -71,34 +84,6 @@ def _directories_of(files: Iterable[Path]) -> set[Path]:
     return {directory for parent in {file.parent for file in files} for directory in (parent, *parent.parents)}
 
 
-def share(untracked: Untracked, repository: Path, checkout: Path) -> None:
-    """Put the files into a checkout, except those that it has."""
-
-    @functools.cache
-    def is_own(directory: Path) -> bool:
-        return directory.is_dir() and directory.resolve().is_relative_to(checkout.resolve())
-
-    def vacant(names: list[str]) -> Iterator[tuple[Path, Path]]:
-        for name in names:
-            if is_own((target := checkout / name).parent) and not os.path.lexists(target):
-                yield repository / name, target
-
-    for _, target in vacant(sorted(untracked.directories)):
-        target.mkdir()
-    room = _MAX_COPIED_BYTES
-    for source, target in vacant(sorted(untracked.files, key=untracked.files.__getitem__)):
-        with contextlib.suppress(OSError):
-            if (size := source.stat().st_size) <= min(room, _LARGE_FILE):
-                room -= size
-                shutil.copy2(source, target)
-            else:
-                target.symlink_to(source)
-    for source, target in vacant(untracked.links):
-        real = Path(os.path.realpath(source))
-        leads_within = source.is_symlink() and real.is_relative_to(repository)
-        target.symlink_to(os.path.relpath(real, source.parent) if leads_within else source)
-
-
 def _outermost(repository: Path) -> Iterator[Path]:
     """Yield the untracked files and directories, also of submodules. New code is left out, with its new directory."""
     new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}
@@ -110,12 +95,12 @@ def _outermost(repository: Path) -> Iterator[Path]:
             yield from _outermost(repository / submodule)
 
 
-def _walk(start: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Yield a path and all that is below it, parents first."""
+def _walk(start: Path, *, is_whole: bool = False) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield a path and what is below it, parents first. Only a whole walk enters caches and installed packages."""
     pending = [start]
     while pending:
         with contextlib.suppress(OSError):
             status = (path := pending.pop()).lstat()
             yield path, status
-            if stat.S_ISDIR(status.st_mode) and not holds_packages(path):
-                pending += [child for child in path.iterdir() if child.name not in _NEVER_SHARED]
+            if stat.S_ISDIR(status.st_mode) and (is_whole or not holds_packages(path)):
+                pending += [child for child in path.iterdir() if is_whole or child.name not in _NEVER_SHARED]

@@ -1,5 +1,6 @@
 """A pull request's failures are blamed by experiment: at the merge base, and again on the candidate."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -474,3 +475,33 @@ def test_a_cluster_gets_another_commit_s_build_through_the_registry_under_a_name
         image = run.info().images[plan.jobs[0].steps[0].baseline.base_key]
         assert image.digest.startswith(f"{registry.host}/app@")
         assert [tag.rpartition("-")[0] for tag in registry.tags("app")] == ["ci-unofficial"]
+
+
+def own_environment(project, place):
+    """A virtual environment in which the project's `src` is installed as editable."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", place], check=True)
+    project.write(next(place.glob("lib/*/site-packages")) / "engine.pth", str(project / "src"))
+    return {"s": {"python": str(place / "bin/python")}}
+
+
+def test_old_code_changes_nothing_that_the_user_keeps_in_the_repository(project):
+    test = """
+        import os, shutil, subprocess, sys, lib
+        if lib.VERSION == 1:
+            for name in ("weights.bin", "node_modules/a/index.js", ".venv/kept"):
+                os.truncate(name, 0)
+            shutil.rmtree("node_modules/a")
+            os.remove(os.path.join(sys.prefix, "installed"))
+            subprocess.run([".venv/bin/uninstall"], check=True)
+        assert lib.VERSION == 1
+    """
+    stacks = own_environment(project, project / ".venv")
+    main_branch(project, {".gitignore": ".venv\nnode_modules\n*.bin", "test_a.py": test}, stacks=stacks)
+    names = ("weights.bin", "node_modules/a/index.js", ".venv/kept", ".venv/installed", ".venv/package")
+    kept = [project.write(name, "mine") for name in names]
+    os.truncate(kept[0], 65 << 20)
+    uninstall = f"#!{project.path}/.venv/bin/python\nimport os, sys; os.remove(sys.prefix + '/package')"
+    project.write(".venv/bin/uninstall", uninstall).chmod(0o755)
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
+    assert [path.exists() and path.stat().st_size for path in kept] == [65 << 20, 4, 4, 4, 4]

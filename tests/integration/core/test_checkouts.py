@@ -9,7 +9,7 @@ import pytest
 
 from helpers.support import Project
 from helpers.trials import commit, git
-from seatrial.core import untracked
+from seatrial.core import sharing, untracked
 from seatrial.core.checkouts import check_out, checkout_for, note_untracked, remove_checkouts, withheld_file
 from seatrial.core.errors import InfrastructureError
 from seatrial.core.git import resolve_commit
@@ -63,8 +63,8 @@ def test_a_checkout_shares_data_but_no_new_work_and_changes_nothing(project):
     (checkout.top / "data/rows.csv").write_text("the baseline's")
     (checkout.top / "models/weights").unlink()
     shutil.rmtree(checkout.top / "models")
+    (checkout.top / "env/lib/a.py").write_text("the baseline's")
     assert state_of(project) == before
-    assert (checkout.top / "env").resolve() == project / "env"
 
 
 def test_a_checkout_lacks_what_runs_have_written(project):
@@ -84,7 +84,8 @@ def test_a_checkout_lacks_what_runs_have_written(project):
     assert not list(project.path.glob(".seatrial/*"))
 
 
-def test_a_model_is_linked_and_whole_even_if_a_run_downloaded_it(project):
+def test_a_model_is_whole_even_if_a_run_downloaded_it(project, monkeypatch):
+    monkeypatch.setattr(sharing, "_MAX_COPIED_BYTES", 1 << 20)
     old = two_commits(project)
     project.write("model/config.json", "{}")
     for name in ("model/weights.gguf", "build/kernels.so"):
@@ -92,19 +93,32 @@ def test_a_model_is_linked_and_whole_even_if_a_run_downloaded_it(project):
         os.truncate(project / name, 1 << 30)
     note_untracked("owner", project.path, lambda *_: True)
     checkout = checkout_for("owner", project.path, old)
-    links = {path.name: path.is_symlink() for path in (checkout.top / "model").iterdir()}
-    assert links == {"config.json": False, "weights.gguf": True} and not (checkout.top / "build").exists()
+    sizes = {path.name: path.stat().st_size for path in (checkout.top / "model").iterdir()}
+    assert sizes == {"config.json": 2, "weights.gguf": 1 << 30} and not (checkout.top / "build").exists()
     assert checkout.translate_mount(f"{project.path}/model:/model") == f"{project.path}/model:/model"
     assert checkout.translate_mount(f"{project.path}:/work") == f"{checkout.top}:/work"
 
 
-def test_installed_packages_and_the_largest_of_too_many_directories_are_linked(project, monkeypatch):
+def test_only_the_largest_of_too_many_directories_is_linked(project, monkeypatch):
     monkeypatch.setattr(untracked, "_MAX_ENTRIES", 5)
     old = two_commits(project)
     for name in ("many/1", "many/2", "many/3", "few/1", "node_modules/1"):
         project.write(name, "x")
     top = checkout_for("owner", project.path, old).top
-    assert [(top / name).is_symlink() for name in ("many", "few", "node_modules")] == [True, False, True]
+    assert [(top / name).is_symlink() for name in ("many", "few", "node_modules")] == [True, False, False]
+
+
+def test_data_is_copied_before_packages_and_what_does_not_fit_can_be_deleted_safely(project, monkeypatch):
+    monkeypatch.setattr(sharing, "_MAX_COPIED_BYTES", 4)
+    old = two_commits(project)
+    for name, text in {"data/small": "1234", "data/large": "12345", "node_modules/a/b": "1"}.items():
+        project.write(name, text)
+    before, top = state_of(project), checkout_for("owner", project.path, old).top
+    assert [(top / name).read_text() for name in ("data/large", "node_modules/a/b")] == ["12345", "1"]
+    (top / "data/small").write_text("old")
+    (top / "data/large").unlink()
+    shutil.rmtree(top / "node_modules/a")
+    assert state_of(project) == before
 
 
 def test_an_untracked_link_into_the_repository_leads_to_the_old_source(project):

@@ -28,7 +28,7 @@ from seatrial.infra.gpus.allocation import restrict
 from seatrial.infra.processes.supervised import Command
 
 # The inherited variables that may lead into the repository.
-_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "GITHUB_WORKSPACE")
+_PLACES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "GITHUB_WORKSPACE", "VIRTUAL_ENV", "CONDA_PREFIX")
 _PROBES = str(Path(probes.__file__).parent)
 
 
@@ -93,7 +93,10 @@ class NodeContext:
         own = self.variables(environment, late, env)
         own |= proxy_exceptions(own, late)
         venv = self._venv(environment)
-        late = {"python": str(venv / "bin/python") if venv else python_of(environment, own, self.own_root), **late}
+        python = str(venv / "bin/python") if venv else python_of(environment, own, self.own_root)
+        if node.checkout and environment.image is None:
+            python = node.checkout.translate_program(python)
+        late = {"python": python, **late}
         words = [finish(word, late, os.environ) for word in argv]
         secrets = secret_values({**os.environ, **own}, environment.secrets)
         if environment.image is None:

@@ -20,7 +20,7 @@ def _is_within(path: str, directory: str) -> bool:
 
 
 def _translate(path: str) -> str:
-    """Return the checkout's counterpart of a path. What it only links to, such as a virtual environment, stays."""
+    """Return the checkout's counterpart of a path. What it only links to stays as it is."""
     real = os.path.realpath(path)
     if not os.path.isabs(path) or not _is_within(real, _ORIGINAL) or _is_within(real, _CHECKOUT):
         return path
