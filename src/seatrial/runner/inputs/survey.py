@@ -39,6 +39,8 @@ CHANGELOG = "perf-changelog.yaml"
 _NEVER_OUTPUTS = (*CODE_SUFFIXES, ".toml", ".ini", ".cfg", ".yaml", ".yml", ".pth", ".env", ".jinja")
 SYSTEM = "the list of system packages"
 _LARGEST_READ, _MAX_READ = 64 << 20, 1 << 30
+# Reading any file costs about as much as reading this many bytes.
+_BLOCK = 16 << 10
 _RPM_FILES = ("/var/lib/rpm/rpmdb.sqlite", "/var/lib/rpm/Packages")
 _UNSETTLED = "changed during the run"
 
@@ -139,8 +141,13 @@ class Survey:
         """Return a hash of the untracked inputs that a checkout of another commit would share."""
         new_work = {self.trees.name_of(self.trees.top / name) for name in self._new_code}
         names = (self.source.keys() & self._hashes.keys()) - self.tracked - new_work
-        shared = (name for name in names if not self._outputs.is_as_left(name, self.source[name]))
-        return digest({printable(name): self._hashes[name] for name in sorted(shared) if not name.endswith(PROSE)})
+        shared = (n for n in names if not (n.endswith(PROSE) or self._outputs.is_as_left(n, self.source[n])))
+        hashes, room = {}, _LARGEST_READ
+        # The smallest are read even if git ignores them, as builds write the same bytes again and again.
+        for size, name in sorted((self.source[name].st_size, name) for name in shared):
+            room -= max(size, _BLOCK)
+            hashes[printable(name)] = (room >= 0 and self._read(name)) or self._hashes[name]
+        return digest(hashes)
 
     @functools.cached_property
     def _new_code(self) -> list[str]:
