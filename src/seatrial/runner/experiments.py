@@ -37,27 +37,42 @@ def searches_for_lost_tests(plan: Plan, cases: Sequence[Case]) -> list[Job]:
 
 
 def baseline_experiments(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Job]:
-    """Return the failed files that have yet to run on the baseline, or at the merge base."""
+    """Return the failed files that have yet to run on the baseline or at the merge base, or to run there again."""
     wanted = []
     for failure, tried in _failures(run, cases):
         has_evidence = any(one.source == "baseline" for one in failure.evidence)
         # A stored pass cannot show that the infrastructure is sound today.
         is_outdated = failure.cause.kind in INFRASTRUCTURE_KINDS and tried.baseline and tried.baseline.reused_from
         is_missing = is_outdated or not (has_evidence or tried.baseline)
-        if is_missing and tried.case.has_baseline_stack and isinstance(tried.case.job, SuiteJob):
+        if (
+            (is_missing or _is_open(failure, tried))
+            and tried.case.has_baseline_stack
+            and isinstance(tried.case.job, SuiteJob)
+        ):
             wanted.append((failure, tried))
     jobs = _within_budget(plan, wanted)
     return [replace(job, steps=list(map(at_merge_base, job.steps))) for job in jobs if isinstance(job, SuiteJob)]
 
 
+def needs_baseline_again(run: Run, case: Case) -> bool:
+    return any(_is_open(failure, tried) for failure, tried in _failures(run, [case]))
+
+
+def _is_open(failure: BlamedFailure, tried: Experiments) -> bool:
+    """Whether the baseline has a failure too, which may be chance. One that would excuse nothing is not pursued."""
+    cause, test = failure.cause, failure.test
+    may_excuse = failure.shows("baseline", "already-failing") or tried.varies_on_baseline(cause, test)
+    return may_excuse and tried.is_open_on_baseline(cause, test, is_flaky=failure.shows("history", "flaky"))
+
+
 def rerun_experiments(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Job]:
-    """Return the checks to run again: quick ones that are about to be blamed on the change, to rule out a flake.
+    """Return the checks to run again: quick ones that may be the change's fault, or have been seen to flake.
 
     So is a file whose fault looks like the infrastructure's, if the baseline passed after it.
     """
     wanted = []
     for failure, tried in _failures(run, cases):
-        has_passed = any((one.source, one.blame) == ("baseline", "change") for one in failure.evidence)
+        has_passed = failure.shows("baseline", "change")
         is_served, may_be_chance = (
             isinstance(tried.own.job, ServeJob),
             tried.is_quick and not tried.has_ruled_out_chance,
@@ -68,8 +83,11 @@ def rerun_experiments(run: Run, plan: Plan, cases: Sequence[Case]) -> list[Job]:
         elif is_served:
             is_wanted = may_be_chance and failure.blame == "change"
         else:
+            is_known_flake = failure.shows("baseline", "already-failing") and failure.shows("history", "flaky")
+            may_flake = is_known_flake or tried.varies_on_baseline(failure.cause, failure.test)
             # A missed limit that the baseline met is not yet the change's, but is once it repeats.
-            is_wanted = may_be_chance and (has_passed or failure.blame == "change" or tried.meets_limits_on_baseline())
+            may_be_guilty = has_passed or failure.blame == "change" or tried.meets_limits_on_baseline()
+            is_wanted = may_be_chance and (may_be_guilty or may_flake)
         if is_wanted and not tried.reruns:
             wanted.append((failure, tried))
     return _within_budget(plan, wanted)
@@ -116,45 +134,48 @@ def adopt_stored_results(run: Run, plan: Plan, jobs: Sequence[Job]) -> None:
         with contextlib.suppress(UsageError):
             stored = StoredRun(other)
             for environment, check in list(wanted.values()):
-                if attempt := _stored_result(stored, current, environment, check):
+                for attempt in _stored_tries(stored, current, environment, check):
                     number, _ = run.begin_attempt(check.id, "baseline")
                     copy = replace(attempt, check=check.id, fingerprint=check.fingerprint, arm="baseline", round=0)
                     copy = replace(copy, session=current.info.sessions, reused_in=None)
                     origin = attempt.reused_from or other.id
                     run.record_experiment(replace(copy, number=number, log=None, artifacts=[], reused_from=origin))
-                    del wanted[check.id]
+                    wanted.pop(check.id, None)
 
 
-def _stored_result(stored: StoredRun, current: StoredRun, wanted: Environment, check: CommandCheck) -> Attempt | None:
-    """Return a run's attempt at a file in an environment: as its candidate, or as one of its own experiments."""
+def _stored_tries(stored: StoredRun, current: StoredRun, wanted: Environment, check: CommandCheck) -> list[Attempt]:
+    """Return a run's tries of a file in an environment: as its candidate, or as one of its own experiments."""
     source, (job, old) = stored.info.source, stored.planned.get(check.id, (None, None))
     if not (isinstance(job, SuiteJob) and isinstance(old, CommandCheck)):
-        return None
+        return []
     if (old.tests, old.definition.get("hardware")) != (check.tests, check.definition.get("hardware")):
-        return None
+        return []
     then, now = stored.inputs_of(check.id), current.inputs_of(check.id)
     # The history of a workflow keeps no inputs, and its jobs start from clean checkouts.
     if then and now and then.untracked != now.untracked:
-        return None
+        return []
     step = at_merge_base(replace(step_of(job, old), checks=[old]))
     if source and source.commit == wanted.source and not (source.changes or (then and then.has_new_code)):
-        environment, argv, attempts = step.environment, old.argv, _of_arm(stored.run.attempts(old), "candidate")
+        environment, argv = step.environment, old.argv
+        attempts = _of_arm([*stored.run.attempts(old), *stored.run.experiments(old)], "candidate")
     elif step.baseline and step.baseline.source == wanted.source:
         environment, argv = step.baseline, step.checks[0].baseline_argv or old.argv
         attempts = _of_arm(stored.run.experiments(old), "baseline")
     else:
-        return None
+        return []
     variables = [own.variables_of(check.id) for own in (stored, current)]
     if argv != (check.baseline_argv or check.argv) or (all(variables) and variables[0] != variables[1]):
-        return None
+        return []
     identity = _identity(wanted, current.info)
     if identity is None or identity != _identity(environment, stored.info) or not attempts:
-        return None
-    return attempts[-1] if attempts[-1].outcome in ("completed", "failed") else None
+        return []
+    # Earlier sessions may have had other inputs, and a try that opened a changed file was partly of that change.
+    latest = [attempt for attempt in attempts if attempt.session == attempts[-1].session]
+    return [attempt for attempt in latest if attempt.outcome in ("completed", "failed") and not attempt.opened]
 
 
 def _of_arm(attempts: list[Attempt], arm: Arm) -> list[Attempt]:
-    return [attempt for attempt in attempts if attempt.arm == arm and attempt.has_run]
+    return sorted((one for one in attempts if one.arm == arm and one.has_run), key=lambda one: one.number)
 
 
 def _identity(environment: Environment, info: RunInfo) -> object:

@@ -30,6 +30,12 @@ def changed_files(root: Path, commit: str) -> list[str] | None:
     return None if names is None else [name.removesuffix("/") for name in names]
 
 
+def changed_or_new(root: Path, commit: str) -> list[str]:
+    """Return `changed_files` and the new code, without prose."""
+    files = (*(changed_files(root, commit) or ()), *new_code(root))
+    return [file for file in files if not file.endswith(PROSE) and file == _printable(file)]
+
+
 def _changes(root: Path, commit: str) -> list[str] | None:
     """Return `changed_files`, with a final slash on each directory in which any file may have changed."""
     top = git(root, "rev-parse", "--show-cdup")

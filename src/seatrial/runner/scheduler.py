@@ -1,11 +1,13 @@
 """Hand jobs to an executor as room, stages and canaries allow, cancel after failures, and retry after faults."""
 
+import functools
 import logging
 import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -25,6 +27,7 @@ from seatrial.core.units import counted
 from seatrial.planning.build import canary_jobs, canary_owners
 from seatrial.planning.narrowing import keep_checks
 from seatrial.runner.executors.workers import Tail
+from seatrial.runner.git import changed_or_new
 from seatrial.runner.spending import Outlook, Spending
 from seatrial.runner.worker.recorder import Recorder
 
@@ -172,6 +175,8 @@ class Scheduler:
         threshold = plan.selection.cancel_after
         self._breaker = CircuitBreaker(threshold) if threshold and self._decides else None
         self._worker_logs: dict[str, Tail] = {}
+        # Git may read the changed files, so it is asked once, before any job watches them.
+        self._changed_since = functools.cache(functools.partial(changed_or_new, Path(plan.root)))
 
     def run(
         self, jobs: list[Job], skip_reasons: Mapping[str, SkipReason], adopted: list[JobSpec], *, detach: bool
@@ -402,6 +407,8 @@ class Scheduler:
         plan, info = self._plan, self._info
         ready = (environment for environment in job.all_environments if environment.image_key in info.images)
         keys = {key for environment in ready for key in (environment.image_key, environment.base_key)}
+        is_on_baseline = self._is_experiment and self._arm == "baseline"
+        commits = {one.source for one in job.all_environments if one.source and is_on_baseline}
         return JobSpec(
             root=plan.root,
             session=info.sessions,
@@ -412,6 +419,7 @@ class Scheduler:
             refs=info.refs,
             is_remote=self._executor.is_remote,
             snapshot=self._snapshot,
+            changed=[file for commit in sorted(commits) for file in self._changed_since(commit)],
             canaries=[
                 check.id for check in job.checks if self._decides and plan.canaries.get(check.variant) == check.id
             ],

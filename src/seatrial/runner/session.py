@@ -309,17 +309,20 @@ class Session:
         def unexplained() -> list[Case]:
             return self._unexplained([case_of(run, case.job, case.check, case.alpha) for case in failed], adopted)
 
+        # History says how many tries a failure needs.
+        note_past(run, plan, self._info, all_cases, state_dir(self._root))
         skip_reasons: dict[str, SkipReason] = {}
         if jobs := baseline_experiments(run, plan, unexplained()):
             # Stored results may spare a build. Those of another image can be matched only once that is pinned.
             adopt_stored_results(run, plan, jobs)
             skip_reasons = self._prepare(baseline_experiments(run, plan, unexplained()), "baseline")
             adopt_stored_results(run, plan, jobs)
+            # The baseline's packages, which are known by now, may be a reason to doubt it.
+            note_past(run, plan, self._info, all_cases, state_dir(self._root))
             if jobs := baseline_experiments(run, plan, unexplained()):
                 say(f"running failed tests {'at the merge base' if _has_merge_base(jobs) else 'on the baseline'}")
         if not self._schedule(jobs, skip_reasons, adopted, "baseline", is_experiment=True):
             return False
-        note_past(run, plan, self._info, all_cases, state_dir(self._root))
         # `seatrial suite` runs each file as often as the runner that it replaces does.
         if jobs := rerun_experiments(run, plan, unexplained()) if plan.manifest else []:
             say("running failed checks again, to rule out a flake")

@@ -28,10 +28,9 @@ def test_each_failed_file_is_run_on_the_baseline_and_no_blame_excuses_a_failure(
     write_manifest(project, baseline="old", stacks=stacks, suites={"s": {"files": "test_*.py"}})
     outcome = project.run("run", "--json", expect=1)
     assert blames(outcome) == [(blame, 3)]
-    reruns = ["new"] * 9 if blame == "change" else []
-    assert [line.split()[0] for line in (project / "ran").read_text().splitlines()] == ["new"] * 3 + [
-        "old"
-    ] * 3 + reruns
+    reruns = {"change": ["new"] * 9, "already-failing": ["old"] * 3, "unknown": []}[blame]
+    stacks = [line.split()[0] for line in (project / "ran").read_text().splitlines()]
+    assert stacks == ["new"] * 3 + ["old"] * 3 + reruns
     assert project.run("blame", "--json").json["causes"] == outcome.json["causes"]
 
 

@@ -207,7 +207,7 @@ def test_the_merge_base_s_values_are_shown_if_they_differ(project):
     main_branch(project, {"test_a.py": cases(a="self.assertEqual('x' * lib.VERSION, 'y')")})
     pull_request(project)
     (group,) = project.run(*PULL, expect=1).json["causes"]
-    assert "'xx' != 'y'" in group["cause"]["text"] and group["evidence"][0].endswith("'x' != 'y'")
+    assert "'xx' != 'y'" in group["cause"]["text"] and "'x' != 'y';" in group["evidence"][0]
 
 
 def test_a_test_that_a_pull_request_makes_skip_is_lost_with_no_history(project, ran):
@@ -505,3 +505,88 @@ def test_old_code_changes_nothing_that_the_user_keeps_in_the_repository(project)
     pull_request(project)
     assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
     assert [path.exists() and path.stat().st_size for path in kept] == [65 << 20, 4, 4, 4, 4]
+
+
+def test_a_failure_is_already_failing_only_if_it_repeats_at_the_merge_base(project, ran):
+    passes = {
+        "broken": "False",
+        "flaky": "tries > 1",
+        "guilty": "lib.VERSION == 1 and tries > 1",
+        "often": "(lib.VERSION, tries) == (1, 2)",
+    }
+    main_branch(project, {f"test_{name}.py": cases(a=f"assert {when}, 'race'") for name, when in passes.items()})
+    pull_request(project)
+    outcome = project.run(*PULL, expect=1)
+    assert [blame for _, blame in blames(outcome)] == ["already-failing", "flaky", "change", "unknown"]
+    assert set(outcome.statuses.values()) == {"fail"}
+    runs = [[ran().count(f"test_{name}.py {version}") for version in (1, 2)] for name in passes]
+    assert runs == [[2, 1], [3, 2], [3, 4], [3, 4]]
+
+
+def test_a_flake_in_main_s_stored_run_excuses_no_change_and_a_break_is_confirmed_once(project, ran):
+    guilty = cases(a="assert lib.VERSION == 1 and tries > 1, 'race'")
+    main_branch(project, {"test_broken.py": cases(a="assert 1 == 2"), "test_guilty.py": guilty})
+    project.run("run", expect=1)
+    pull_request(project)
+    for _ in range(2):
+        found = blames(project.run(*PULL, expect=1))
+        assert found == [("test_broken.py", "already-failing"), ("test_guilty.py", "change")]
+        assert [ran().count(f"test_{name}.py 1") for name in ("broken", "guilty")] == [2, 3]
+
+
+def test_a_failure_that_is_known_to_come_and_go_gets_more_tries(project):
+    main_branch(project, {"test_a.py": cases(a="assert lib.VERSION == 1 and tries not in (1, 3, 4), 'race'")})
+    project.run("run", expect=1)
+    project.run("run")
+    commit(project)
+    git(project, "branch", "-f", "released")
+    pull_request(project)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == "change" and "3 of 5 tries" in group["evidence"][0]
+
+
+def test_a_metric_that_was_low_by_chance_at_the_merge_base_excuses_no_change(project):
+    report = "import seatrial; seatrial.report_metric('tps', 3000 if lib.VERSION == 1 and tries > 1 else 900)"
+    main_branch(project, {"test_a.py": NOTED + report}, {"metrics": {"tps": {"better": "higher", "min": 2000}}})
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports which files are opened")
+@pytest.mark.parametrize(
+    ("place", "change", "expected"),
+    [(".venv", "edit", "change"), ("env", "edit", "unknown"), ("env", "delete", "unknown")],
+)
+def test_a_subprocess_with_its_own_python_path_does_not_excuse_a_change(project, tmp_path, place, change, expected):
+    # The first subprocess leaves bytecode, so that no later one opens the source.
+    child = "subprocess.run([sys.executable, '-c', 'import engine.a'], env={'PYTHONPATH': 'tools'}, check=True)"
+    files = {"test_a.py": f"import subprocess, sys\n{child}", "src/engine/__init__.py": "", "src/engine/a.py": "pass"}
+    stacks = own_environment(project, tmp_path / "env" if place == "env" else project / ".venv")
+    main_branch(project, files | {".gitignore": ".venv\n__pycache__"}, stacks=stacks)
+    if change == "delete":
+        git(project, "rm", "src/engine/a.py")
+    pull_request(project, {"src/engine/a.py": "import gone"} if change == "edit" else {})
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == expected
+    assert ("today's src/engine" in group["evidence"][0]) == (expected == "unknown")
+    # That result was one pull request's, and says nothing of the merge base to another.
+    pull_request(project, {"src/engine/a.py": "pass", "test_a.py": files["test_a.py"] + "\nimport gone"})
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "change")]
+
+
+def test_a_subprocess_that_loads_none_of_the_change_leaves_a_failure_excused(project, tmp_path):
+    child = "subprocess.run([sys.executable, '-c', 'import engine'], env={'PYTHONPATH': 'tools'}, check=True)"
+    files = {"test_a.py": f"import subprocess, sys, lib\n{child}", "src/engine.py": "import gone"}
+    main_branch(project, files, stacks=own_environment(project, tmp_path / "env"))
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
+
+
+def test_an_ignored_file_that_is_rewritten_unchanged_keeps_a_stored_result(project, ran):
+    project.write("data.txt", "1")
+    main_branch(project, {".gitignore": "data.txt", "test_a.py": f"{NOTED}import gone"})
+    project.run("run", expect=1)
+    project.write("data.txt", "1")
+    pull_request(project)
+    assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
+    assert ran().count("test_a.py 1") == 1

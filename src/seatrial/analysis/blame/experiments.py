@@ -7,10 +7,10 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from seatrial.analysis.blame.rules import BlameEvidence
+from seatrial.analysis.blame.rules import DETERMINISTIC_KINDS, BlameEvidence
 from seatrial.analysis.checks import Case, causes_of
 from seatrial.analysis.repeats import has_cause
-from seatrial.core.records.cause import NEAR, Cause, covers
+from seatrial.core.records.cause import INFRASTRUCTURE_KINDS, NEAR, Cause, covers
 from seatrial.core.records.plan import Check, CommandCheck, ServeJob, SuiteJob, SuiteStep, environment_of, step_of
 from seatrial.core.records.report import Blame, Judgement
 from seatrial.core.records.results import Attempt, TestResult, is_whole
@@ -18,8 +18,12 @@ from seatrial.core.units import counted, format_duration
 
 # A failure is run again until its reruns would take longer than this.
 RERUN_SECONDS = 600.0
+# A failure on the baseline counts once so many tries there agree: usually, and if it is known to come and go.
+_MAJORITY, MAJORITY_IF_FLAKY = 2, 3
 # One launch of each stack cannot settle a margin, but noise does not move a metric by this much.
 _GROSS = math.log(1.25)
+
+_Finding = tuple[Blame, str]
 
 
 def at_merge_base(step: SuiteStep) -> SuiteStep:
@@ -115,13 +119,56 @@ class Experiments:
 
     def on_baseline(self, cause: Cause, test: str | None) -> BlameEvidence | None:
         """Return what the baseline says about one failure of one test, or None if the baseline has not been tried."""
-        found = self._on_baseline(cause, test)
-        if found is None:
-            return None
-        stored = f", as run {self.baseline.reused_from} showed" if self.baseline and self.baseline.reused_from else ""
-        return BlameEvidence("baseline", found[0], found[1] + stored, overrules_kind=self.own.is_own_fault(cause))
+        same, others = self._votes(cause, test)
+        tries = len(same) + len(others)
+        if not same:
+            found = self._in_latest_try(cause, test)
+        elif not others:
+            found = (same[-1][0], same[-1][1] + (f"; {tries} of {tries} tries agree" if tries > 1 else ""))
+        elif len(others) > len(same):
+            found = (others[-1][0], f"{others[-1][1]}; {len(others)} of {tries} tries agree")
+        else:
+            found = ("unknown", f"{same[-1][1]}, but only in {len(same)} of {tries} tries")
+        return found and BlameEvidence("baseline", *found, overrules_kind=self.own.is_own_fault(cause))
 
-    def _on_baseline(self, cause: Cause, test: str | None) -> tuple[Blame, str] | None:
+    def varies_on_baseline(self, cause: Cause, test: str | None) -> bool:
+        return all(self._votes(cause, test))
+
+    def is_open_on_baseline(self, cause: Cause, test: str | None, *, is_flaky: bool) -> bool:
+        """Return whether the baseline had this failure, perhaps by chance, and another try there is worth the time."""
+        same, others = self._votes(cause, test)
+        if not (same and self.baseline) or max(len(same), len(others)) >= (
+            MAJORITY_IF_FLAKY if is_flaky else _MAJORITY
+        ):
+            return False
+        return len(self._tries) * self.baseline.seconds <= RERUN_SECONDS
+
+    @functools.cached_property
+    def _tries(self) -> list["Experiments"]:
+        """The experiments as they would be with each one of those on the baseline alone."""
+        own = (one for one in self.own.experiments if one.arm == "baseline" and one.has_been_tried)
+        alone = (
+            dataclasses.replace(self.own, experiments=[one, *self.reruns]) for one in filter(self._is_current, own)
+        )
+        return list(map(Experiments, alone))
+
+    def _votes(self, cause: Cause, test: str | None) -> tuple[list[_Finding], list[_Finding]]:
+        """Return what the baseline's tries say that had this failure, and what the others say."""
+        if cause.kind in DETERMINISTIC_KINDS | INFRASTRUCTURE_KINDS:
+            return [], []
+        found = list(filter(None, (one._in_latest_try(cause, test) for one in self._tries)))
+        same = [one for one in found if one[0] == "already-failing"]
+        return same, [one for one in found if one not in same]
+
+    def _in_latest_try(self, cause: Cause, test: str | None) -> _Finding | None:
+        found, baseline = self._on_baseline(cause, test), self.baseline
+        if found and baseline and baseline.opened and found[0] == "already-failing":
+            return "unknown", f"{found[1]}, but today's {baseline.opened} was read meanwhile, perhaps by a subprocess"
+        if found and baseline and baseline.reused_from:
+            return found[0], f"{found[1]}, as run {baseline.reused_from} showed"
+        return found
+
+    def _on_baseline(self, cause: Cause, test: str | None) -> _Finding | None:
         case, candidate, baseline, name = self.case, self._latest, self.baseline, self.name_of(test)
         if self.is_of_baseline(cause):
             return "already-failing", f"it is the baseline that has this fault, so {name} is not compared"
@@ -155,7 +202,7 @@ class Experiments:
     def _baseline_tests(self) -> dict[str, TestResult]:
         return {test.name: test for test in self.baseline.tests} if self.baseline else {}
 
-    def _of_test(self, test: str, cause: Cause, baseline: Attempt) -> tuple[Blame, str] | None:
+    def _of_test(self, test: str, cause: Cause, baseline: Attempt) -> _Finding | None:
         name, before = self.name_of(test), self._baseline_tests.get(test)
         if not (before and before.has_failed) and (other := self._earlier_name(test, cause)):
             return "unknown", f"{name} may be what was called {other} {self._where}, which fails in the same way"
@@ -249,7 +296,7 @@ class Experiments:
     def name_of(self, test: str | None) -> str:
         return f"{self.case.check.id}::{test}" if test else self.case.check.id
 
-    def _of_metrics(self) -> tuple[Blame, str] | None:
+    def _of_metrics(self) -> _Finding | None:
         """Return what the baseline says about a check whose metrics missed a fixed limit or the baseline's."""
         case, where = self.case, self._where
         name, baseline = case.check.id, [attempt for attempt in case.attempts if attempt.arm == "baseline"]

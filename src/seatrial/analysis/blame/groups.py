@@ -11,7 +11,14 @@ from msgspec.structs import replace
 
 from seatrial.analysis.blame.experiments import Experiments
 from seatrial.analysis.blame.history import history_evidence
-from seatrial.analysis.blame.rules import NOISY_KINDS, BlameEvidence, assign_blame, evidence_lines, suspect_of
+from seatrial.analysis.blame.rules import (
+    NOISY_KINDS,
+    BlameEvidence,
+    EvidenceSource,
+    assign_blame,
+    evidence_lines,
+    suspect_of,
+)
 from seatrial.analysis.blame.settings import default_changes, setting_changes, stack_differences
 from seatrial.analysis.checks import Case, causes_of
 from seatrial.analysis.repeats import has_cause, passed_between
@@ -37,6 +44,9 @@ class BlamedFailure:
     test: str | None = None
     evidence: tuple[BlameEvidence, ...] = ()
     blame: Blame = "unknown"
+
+    def shows(self, source: EvidenceSource, blame: Blame) -> bool:
+        return any((one.source, one.blame) == (source, blame) for one in self.evidence)
 
 
 def group_causes(checks: list[CheckReport], cases: Mapping[str, Case], info: RunInfo, past: Past) -> list[CauseGroup]:
@@ -67,7 +77,8 @@ class Blamer:
             failures[place] = dataclasses.replace(failure, evidence=tuple(self._evidence(failure)))
             places[failure.cause.signature].append(place)
         for own in places.values():
-            if known := next((failures[place] for place in own if _is_on_baseline(failures[place])), None):
+            older = (failures[place] for place in own if failures[place].shows("baseline", "already-failing"))
+            if known := next(older, None):
                 for place in own:
                     failures[place] = self._beside(known, failures[place])
             blames = assign_blame(failures[own[0]].cause, [failures[place].evidence for place in own])
@@ -271,10 +282,6 @@ def _failures_of(check: CheckReport) -> Iterator[BlamedFailure]:
         for test, own in by_signature[cause.signature]:
             if check.advisory or not test.excuse:
                 yield BlamedFailure(check, own, test.name or None)
-
-
-def _is_on_baseline(failure: BlamedFailure) -> bool:
-    return any((one.source, one.blame) == ("baseline", "already-failing") for one in failure.evidence)
 
 
 def _at_merge_base(cause: Cause, tried: MergeBaseTry) -> tuple[Blame, str]:

@@ -56,8 +56,8 @@ def _weigh(cause: Cause, evidence: Sequence[BlameEvidence], is_unlikely: bool) -
     )
     if rerun == "flaky":
         return "flaky"
-    # One pass of the baseline says little of a failure that is known to come and go, unless reruns all failed.
-    if baseline == "change" and history == "flaky" and rerun != "change":
+    # The baseline says little of a failure that is known to come and go, unless reruns all failed.
+    if baseline in ("change", "already-failing") and history == "flaky" and rerun != "change":
         return "flaky"
     if baseline:
         return baseline

@@ -41,6 +41,8 @@ class JobSpec(Record, frozen=True, kw_only=True):
     is_remote: bool = False
     # The name of the snapshot that the checkout must still match.
     snapshot: str | None = field(name="source", default=None)
+    # The files in which today's source differs from the commit that its experiments run.
+    changed: list[str] = []
     canaries: list[str]
     fail_fast: bool
     alpha: float

@@ -164,6 +164,8 @@ class Attempt(Record, frozen=True, kw_only=True):
     reused_in: int | None = None
     # Its inputs have changed since, so it does not count.
     is_stale: bool = False
+    # Of a try at another commit: a file that differs there, and whose version of today was opened meanwhile.
+    opened: str | None = None
 
     def __post_init__(self) -> None:
         decode_tagged(self, "evidence", Evidence, "evidence_type")

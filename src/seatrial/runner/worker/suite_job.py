@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from seatrial.analysis.blame.experiments import RERUN_SECONDS
+from seatrial.analysis.blame.experiments import MAJORITY_IF_FLAKY, RERUN_SECONDS
 from seatrial.analysis.blame.rules import DETERMINISTIC_KINDS
 from seatrial.analysis.checks import Case, causes_of
 from seatrial.core.errors import SeatrialError
@@ -19,7 +19,9 @@ from seatrial.core.records.results import Attempt, Failure
 from seatrial.core.store import LOG_NAME
 from seatrial.core.units import format_duration
 from seatrial.infra.containers.node import NodeContext
+from seatrial.infra.opened_files import noting_opened
 from seatrial.infra.processes.supervised import SupervisorLost
+from seatrial.runner.experiments import needs_baseline_again
 from seatrial.runner.worker.recorder import Recorder
 
 _log = logging.getLogger(__name__)
@@ -68,16 +70,16 @@ class _StepRunner:
 
     def run(self, check: CommandCheck) -> None:
         """Run a check. One that is compared runs on both stacks in turn, until the comparison is settled."""
+        if self._recorder.job_spec.is_experiment:
+            (self._try_baseline if self._recorder.job_spec.arm == "baseline" else self._rerun)(check)
+            return
         if self._recorder.job_spec.arm == "baseline":
             case = self._recorder.case(check)
             # To see which tests were lost, the baseline need not run those that the candidate passed.
             passed = [test.name for test in case.tests if test.outcome == "passed" and not test.skipped_subtests]
             if self._step.baseline == self._step.merge_base:
                 passed += [test.name for test in case.tests if test.is_disabled]  # the change may disable a hang
-            self._run_once(check, "baseline", 0, [] if self._recorder.job_spec.is_experiment else passed)
-            return
-        if self._recorder.job_spec.is_experiment:
-            self._rerun(check)
+            self._run_once(check, "baseline", 0, passed)
             return
         if not check.uses_baseline or kind_of(check).evidence_type.is_conclusive:
             self._run_with_retries(check, "candidate", 0)
@@ -93,6 +95,14 @@ class _StepRunner:
                     return
             arms.reverse()
             if not self._recorder.case(check).judge().is_open or self.seconds_left() < 2 * (time.monotonic() - started):
+                return
+
+    def _try_baseline(self, check: CommandCheck) -> None:
+        """Run a failed check on the baseline, and again while the same failure there may be chance."""
+        for _ in range(2 * MAJORITY_IF_FLAKY - 1):
+            attempt = self._run_once(check, "baseline", 0)
+            has_time = attempt.log and attempt.seconds < self.seconds_left()
+            if not (has_time and needs_baseline_again(self._recorder.run, self._recorder.case(check))):
                 return
 
     def _rerun(self, check: CommandCheck) -> None:
@@ -130,11 +140,14 @@ class _StepRunner:
             )
         log = pending.directory / LOG_NAME
         try:
+            # Making a checkout reads today's files too.
+            self._node.at(step.environment)
             self._node.clear_gpus()
             recorder.announce("start", check.id, arm=arm, log=log)
             seconds = min(check.timeout, self.seconds_left())
             context = CommandContext(step, self._node, pending.directory, recorder.redactor, seconds, without)
-            ran = kind.run(check, context)
+            with noting_opened(self._node.root, recorder.job_spec.changed) as opened:
+                ran = kind.run(check, context)
         except SeatrialError as error:
             # The scheduler tries a job again after such an error. A baseline that cannot be checked out ends no job.
             if arm == "candidate" or isinstance(error, SupervisorLost):
@@ -149,6 +162,7 @@ class _StepRunner:
         path = recorder.run.relative(log)
         tests = [replace(test, causes=[replace(cause, path=path) for cause in test.causes]) for test in ran.tests]
         more: dict[str, Any] = {"exit_code": ran.exit_code, "other_causes": ran.other_causes, "tests": tests}
+        more["opened"] = min(opened, default=None)
         if ran.evidence:
             more["evidence"] = ran.evidence
         return recorder.finish(pending, ran.result, log=log, artifacts=kept, **more)
