@@ -21,10 +21,17 @@ _INSTALLS = ("install", "wheel", "sync")
 _OPERATORS = "();&|\n"
 _KEYWORDS = ("if", "then", "else", "do", "{")
 # As in `-r FILE`, `-Ur FILE`, `-rFILE` and `--requirement=FILE`.
-_OPTION = re.compile(r"-[qvIU]*([rcef]|-[\w-]+)=?(.*)")
+_OPTION = re.compile(r"-[qvIU]*([rcefi]|-[\w-]+)=?(.*)")
 _REQUIREMENTS = re.compile(r"-[rc]|--(requirement|(build-)?constraint|override)s?")
 # As in `./python`, `.[test]` and `name @ file:./python`.
 _PATH = re.compile(r"(?:[\w.-]+(?:\[.*?\])?\s*@\s*)?(?:file:)?(.*?)(?:\[.*\])?(?:\s*;.*)?", re.DOTALL)
+# The options of pip and uv that name a server, with pip's spelling.
+_INDEXES = {
+    **dict.fromkeys(("-i", "--index-url", "--default-index"), "--index-url"),
+    **dict.fromkeys(("--extra-index-url", "--index"), "--extra-index-url"),
+    "--trusted-host": "--trusted-host",
+}
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
 _MISSING_FILE = re.compile(
     r"no such file|(?<!command )not found|not exist|not installable|(can't|cannot|could not) (open|cd|stat)"
     r"|no \S+ found|no rule to make|no module named",
@@ -46,12 +53,25 @@ def script_inputs(script: str, root: Path) -> ScriptInputs:
     reader = _Reader(root)
     for word in re.findall(r"[\w./+@-]+", script):
         reader.add_file(word)
+    for cwd, words in _installs(script):
+        reader.add_arguments(words, cwd, cwd, is_sync="sync" in words)
+    files = sorted(reader.named | reader.in_directories)
+    return ScriptInputs({file: hash_contents(root / file) for file in files}, reader.named, reader.directories)
+
+
+def package_sources(script: str, root: Path) -> Iterator[list[str]]:
+    """Yield, for each installation in a script, the options with which pip looks in the same places from `root`."""
+    for cwd, words in _installs(script):
+        (reader := _Reader(root)).add_arguments(words, cwd, cwd, is_sync="sync" in words)
+        yield list(dict.fromkeys(reader.sources))
+
+
+def _installs(script: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the directory and the arguments of each command that installs with pip or uv."""
     for cwd, words in _commands(script):
         start = next((place for place, word in enumerate(words) if _PIP.fullmatch(word)), len(words))
         if any(word in _INSTALLS for word in words[start:]):
-            reader.add_arguments(words[start + 1 :], cwd, cwd, is_sync="sync" in words)
-    files = sorted(reader.named | reader.in_directories)
-    return ScriptInputs({file: hash_contents(root / file) for file in files}, reader.named, reader.directories)
+            yield cwd, words[start + 1 :]
 
 
 def hash_contents(path: Path) -> str:
@@ -73,6 +93,7 @@ class _Reader:
     named: set[str] = field(default_factory=set)
     in_directories: set[str] = field(default_factory=set)
     directories: set[str] = field(default_factory=set)
+    sources: list[str] = field(default_factory=list)
     _followed: set[tuple[str, str]] = field(default_factory=set)
 
     def add_file(self, path: str) -> None:
@@ -81,18 +102,28 @@ class _Reader:
 
     def add_arguments(self, words: list[str], cwd: str, beside: str, *, is_sync: bool = False) -> None:
         """Add what pip's arguments name. In a requirements file, the paths of further ones start `beside` it."""
+        self.sources.extend(word for word in words if word == "--no-index")
         for option, value in _with_options(words):
-            if option in ("-f", "--find-links"):
+            if option in _INDEXES:
+                self.sources.append(f"{_INDEXES[option]}={value}")
+            elif option in ("-f", "--find-links"):
                 is_beside = os.path.isdir(self.root / beside / value)  # noqa: PTH112
                 self._add_directory(_joined(beside if is_beside else cwd, value))
+                self._add_links(beside if is_beside else cwd, value)
             elif is_sync or _REQUIREMENTS.fullmatch(option):
                 self._add_requirements(_joined(beside, value), cwd)
             elif (found := _PATH.fullmatch(value)) and found[1]:
                 self.add_file(path := _joined(cwd, found[1]))
+                if found[1].endswith(_ARCHIVES):
+                    self._add_links(cwd, found[1])
                 # To pip, any other word is a package's name, even if a directory has it.
                 is_path = option in ("-e", "--editable") or found[1].startswith(".") or "/" in found[1]
                 if is_path and is_project(self.root / path):
                     self._add_directory(path)
+
+    def _add_links(self, cwd: str, place: str) -> None:
+        is_relative = not ("://" in place or place.startswith(("$", "~")))
+        self.sources.append(f"--find-links={_joined(cwd, place) if is_relative else place}")
 
     def _add_requirements(self, path: str, cwd: str) -> None:
         self.add_file(path)

@@ -1,6 +1,8 @@
 """Whose fault a failure is, and which commit brought it in."""
 
+import shutil
 import subprocess
+import zipfile
 
 import pytest
 
@@ -171,3 +173,39 @@ def test_bisect_says_what_it_lacks(project):
     project.write("mended")
     project.run("run")
     assert "no check failed" in project.run("bisect", expect=2).err
+
+
+def write_wheel(directory, version, source):
+    directory.mkdir(parents=True, exist_ok=True)
+    info = f"trial_kernels-{version}.dist-info"
+    with zipfile.ZipFile(directory / f"trial_kernels-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("trial_kernels.py", source)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: trial-kernels\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "trial_kernels.py,,\n")
+
+
+@pytest.mark.parametrize(
+    ("step", "stack"),
+    [
+        ("pip install --no-index --find-links wheels trial-kernels", {}),
+        ("cd ci && pip install -r requirements.txt", {}),
+        ("pip install wheels/trial_kernels-VERSION-py3-none-any.whl", {}),
+        ("pip install -f {env.WHEELS} trial-kernels==VERSION", {}),
+        ("pip install trial-kernels==VERSION", {"env": {"PIP_FIND_LINKS": "{env.WHEELS}"}}),
+    ],
+)
+def test_confirm_gets_the_old_package_from_where_the_old_stack_did(project, tmp_path, step, stack):
+    env = {"SEATRIAL_CACHE": tmp_path / "cache", "WHEELS": tmp_path / "wheels", "PIP_NO_INDEX": "1"}
+    project.write("test_a.py", "import trial_kernels")
+    project.write("ci/requirements.txt", "--no-index\n-f ../wheels\ntrial-kernels")
+    for version, source in (("1", ""), ("2", "import gone")):
+        shutil.rmtree(project / "wheels", ignore_errors=True)
+        for directory in (project / "wheels", tmp_path / "wheels"):
+            write_wheel(directory, version, source)
+        stacks = {"s": {"setup": {"deps": step.replace("VERSION", version)}, **stack}}
+        suites, triggers = {"s": {"files": "test_a.py"}}, {"pr": {"event": "pull_request"}}
+        write_manifest(project, stacks=stacks, suites=suites, triggers=triggers)
+        commit(project)
+    project.run("run", "--event", "pull_request", "--base", "HEAD~", expect=1, env=env)
+    assert "Keep trial-kernels at 1" in project.run("blame", "--confirm", env=env).out

@@ -114,6 +114,8 @@ class Layer(Record, frozen=True, kw_only=True, omit_defaults=True):
     named: list[str] | None = None
     # The directories that it takes whole, in which a deleted file is a change too.
     directories: list[str] = []
+    # The commit from which its inputs come, if that is not the environment's.
+    source: str | None = None
     timeout: float
     # For a component, what was asked for. {ref} is filled in once a branch has been pinned.
     ref: str | None = None

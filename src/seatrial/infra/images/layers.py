@@ -108,7 +108,8 @@ def layer_steps(environment: Environment, refs: Mapping[str, str], context: Buil
         ref, env = refs[layer.name] if layer.ref else "", _variables(layer, environment)
         moving = context.owner if layer.ref and not fixed[layer.name].fullmatch(ref) else None
         secrets = secret_values({**os.environ, **env}, environment.secrets)
-        yield LayerStep(layer, environment.python, ref, env, secrets, moving, context.source_of(environment))
+        source = context.source_of(replace(environment, source=layer.source or environment.source))
+        yield LayerStep(layer, environment.python, ref, env, secrets, moving, source)
 
 
 def set_up(base: PinnedImage, environment: Environment, refs: Mapping[str, str], context: BuildContext) -> PinnedImage:

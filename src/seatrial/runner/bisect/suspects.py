@@ -19,6 +19,7 @@ from seatrial.core.records.plan import SuiteJob, environment_of, step_of
 from seatrial.core.records.report import Report
 from seatrial.core.store import Run, read_past, write_past
 from seatrial.runner.bisect import variation
+from seatrial.runner.bisect.reinstalling import install_step
 from seatrial.runner.bisect.variation import FailedCheck, Variation, find_failed_check, try_variation
 from seatrial.runner.dockerfiles import defaults_at
 
@@ -75,9 +76,13 @@ class KnownChanges:
         """The build as it was, and the commit of its Dockerfile. None as the commit stands for today's."""
         if self.baseline and self.baseline.build:
             return self.baseline.build, self.baseline.source
-        planned = self._failed.against(self.good_commit) if self.good_commit else None
-        old = environment_of(*planned, "baseline") if planned else None
+        old = self._at_good_commit
         return (old.build, old.source) if old and old.build else None
+
+    @functools.cached_property
+    def _at_good_commit(self) -> Environment | None:
+        planned = self._failed.against(self.good_commit) if self.good_commit else None
+        return environment_of(*planned, "baseline") if planned else None
 
     @functools.cached_property
     def arguments(self) -> dict[str, str]:
@@ -121,11 +126,13 @@ class KnownChanges:
             elif name := self._argument_for(change):
                 yield _of_argument(name, arguments.pop(name, self.arguments[name].replace(change.new or "", old)))
             elif " " not in old:
-                installs.append(Reversal(change.name, old, Variation(packages={change.name: old})))
+                installs.append((change.name, old))
         yield from itertools.starmap(_of_argument, arguments.items())
         if self.old_base:
             yield Reversal("the base image", self.old_base, Variation(base=self.old_base))
-        yield from installs
+        for name, old in installs:
+            step = install_step(name, old, self.baseline or self._at_good_commit or self._environment, self._root)
+            yield Reversal(name, old, Variation(steps=[step]))
 
     def _argument_for(self, change: Difference) -> str | None:
         """Return the build argument that is named after a package, and that changed or holds its new version."""

@@ -39,8 +39,6 @@ from seatrial.runner.session import SessionOptions
 from seatrial.runner.spending import Outlook
 from seatrial.triage import diagnose
 
-_INSTALL_SECONDS = 3600.0
-
 
 def component_named(environment: Environment, name: str) -> StackComponent:
     known = {component.name: component for component in environment.components}
@@ -206,8 +204,8 @@ class Variation(Record, frozen=True, kw_only=True):
 
     image: str | None = None
     refs: dict[str, str] = {}
-    # The versions that pip is to install, by package.
-    packages: dict[str, str] = {}
+    # Further set-up steps, which install other versions of packages.
+    steps: list[Layer] = []
     build_args: dict[str, str] = {}
     base: str | None = None
     source: str | None = None
@@ -297,10 +295,7 @@ def _varied(environment: Environment, variation: Variation, root: Path) -> Envir
         steps = [layer for layer in environment.layers if layer.ref is None]
         installs = [replace(one.install, ref=one.ref) for one in components if one.ref]
         environment = replace(environment, components=components, layers=[*steps, *installs])
-    for name, version in variation.packages.items():
-        argv = ["{python}", "-m", "pip", "install", "--no-deps", f"{name}=={version}"]
-        layer = Layer(name=name, argv=argv, env={"PIP_BREAK_SYSTEM_PACKAGES": "1"}, timeout=_INSTALL_SECONDS)
-        environment = replace(environment, layers=[*environment.layers, layer])
+    environment = replace(environment, layers=[*environment.layers, *variation.steps])
     if variation.source:
         environment = replace(
             environment, source=variation.source, layers=_layers_at(environment, root, variation.source)

@@ -1,0 +1,50 @@
+"""Make the set-up step that installs an older version of a package from where the older stack got its packages."""
+
+import re
+import shlex
+import tempfile
+from pathlib import Path
+
+from seatrial.core.checkouts import check_out
+from seatrial.core.records.environment import Environment, Layer
+from seatrial.planning.shell import code_of
+from seatrial.planning.step_inputs import package_sources
+
+_SECONDS = 3600.0
+# A run stores its steps, so an address that spells out a password is not copied into one.
+_HAS_LOGIN = re.compile(r"://[^/$]*@")
+
+
+def install_step(name: str, version: str, old: Environment, root: Path) -> Layer:
+    """Return a step that tries the sources of each pip command of a stack in turn, with that stack's files."""
+    with tempfile.TemporaryDirectory(prefix="seatrial-") as directory:
+        root = check_out(root, old.source, Path(directory)).root if old.source else root
+        scripts = [*map(_script_of, old.layers), *([code_of(root / old.build.dockerfile)] if old.build else [])]
+        sources = [source for script in scripts for source in package_sources(script, root)]
+    install = f'"$1" -m pip install --no-deps {shlex.quote(f"{name}=={version}")}'
+    # The default index comes last, as it may have another project of that name.
+    tries = (" ".join([install, *map(_quoted, words)]) for words in (*filter(None, sources), []))
+    script = " || ".join(dict.fromkeys(one for one in tries if not _HAS_LOGIN.search(one)))
+    env = {key: value for key, value in old.env.items() if key.startswith("PIP_")}
+    return Layer(
+        name=name,
+        argv=["sh", "-c", script, "sh", "{python}"],
+        env=env | {key: own for one in old.layers for key, own in one.env.items()} | {"PIP_BREAK_SYSTEM_PACKAGES": "1"},
+        inputs={file: found for layer in old.layers for file, found in layer.inputs.items()},
+        named=[],
+        source=old.source,
+        timeout=_SECONDS,
+    )
+
+
+def _script_of(layer: Layer) -> str:
+    """Return a step's script with its values in place."""
+    _, _, script, _, *values = layer.argv
+    for number, value in enumerate(values, 1):
+        script = script.replace(f"${{seatrial_{number}}}", value)
+    return script
+
+
+def _quoted(word: str) -> str:
+    """Quote a word so that the shell still fills in its variables."""
+    return '"' + re.sub(r'["`\\]|\$(?=\()', r"\\\g<0>", word) + '"'
