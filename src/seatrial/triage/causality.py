@@ -18,17 +18,23 @@ _DEATH_OF_CHILD = re.compile(r"sigquit|hit an exception|child process unexpected
 _ENDED_FROM_OUTSIDE = re.compile(r"\b(?:130|137|143)\b|-(?:9|15)\b|Killed|Terminated")
 # A client raises these when it reads a reply that never came.
 _MISSING_REPLY = re.compile(r"[\w.]*(?:Key|Index|JSONDecode|ZeroDivision)Error\b|.*'NoneType'")
+_OF_THE_DEVICE = re.compile(
+    r"(?i)cuda|\bhip|rocm|gpu|device|driver|nvml|[nr]ccl|memory|alloc|connect|time.{0,2}out|(?:to|not) start"
+    r"|initializ|\b(?:server|engine|worker|health|ready|exited|died|dead)\b"
+)
 # What the errors say that each fault of the machine sets off.
 _CONSEQUENCES = {
     "network": re.compile(
         r"(?i)not ?found|no such|(?:not|n't) (?:exist|find|load|locate|open|appear)|unable to (?:find|locate)"
-        r"|no module|no matching|incomplete|download|fetch|connect|https?:|\bcached?\b(?!/)|time.{0,2}out"
+        r"|no module|no matching|incomplete|repo id must|download|fetch|connect|https?:|\bcached?\b(?!/)|time.{0,2}out"
     ),
     "image": re.compile(r"(?i)container|image|docker|podman|enroot|\.sqsh"),
     "port-in-use": re.compile(
         r"(?i)connect|socket|time.{0,2}out|rendezvous|https?:|(?:to|not) start|initialization failed"
         r"|\b(?:ports?|address|server|health|ready|bind|exited|died|dead)\b"
     ),
+    "gpu-hardware": _OF_THE_DEVICE,
+    "gpu-busy": _OF_THE_DEVICE,
     "disk": re.compile(
         r"(?i)writ|\bfiles?\b|directory|space|disk|errno|sav(?:e|ing)|download|corrupt|EOF|unexpected (?:pos|end)"
         r"|incomplete|truncat|deserializ|bus error|\b(?:exited|died|dead)\b"
@@ -48,7 +54,7 @@ def choose(clues: Sequence[Clue]) -> Clue | None:
     asserted = {(clue.kind, clue.episode) for clue in left if clue.raised and clue.fatal}
     left = [clue for clue in left if not (clue.is_result and (clue.kind, clue.episode) in asserted)]
     faults = [clue for clue in left if clue in live and clue.kind not in INFRASTRUCTURE_KINDS]
-    excuses = [clue for clue in left if clue.kind in INFRASTRUCTURE_KINDS and clue.role != "decisive"]
+    excuses = [clue for clue in left if clue.kind in INFRASTRUCTURE_KINDS]
     refuted = [excuse for excuse in excuses if not all(_accounts_for(excuse, fault) for fault in faults)]
     left = [clue for clue in left if clue not in refuted]
     return max(left, key=lambda clue: (clue.weight, -clue.number), default=None)
@@ -125,12 +131,23 @@ def _comes_of_going_on(event: Clue, other: Clue) -> bool:
         return False
     # After a failed bind or an exception, SGLang may kill its own processes. Only a download is often passed over.
     is_download = other.kind in ("network", "image") and not other.raised
-    if not (is_download or other.is_far_behind(event.number)):
+    if not (is_download or _is_another_run(event, other) or other.is_far_behind(event.number)):
         return False
     if other.kind == "port-in-use" and event.kind in _OF_THE_SOFTWARE and (event.fatal or event.role != "suspect"):
         return True
-    is_unrelated = _has_own_reason(event) and not _CONSEQUENCES[other.kind].search(event.excerpt.line.text)
-    return (is_unrelated and other.role == "cause") or event.kind == "host-oom"
+    is_unrelated = _has_own_reason(event) and not _fits(event, _CONSEQUENCES[other.kind])
+    return (is_unrelated and other.role != "fallout") or event.kind == "host-oom"
+
+
+def _is_another_run(fault: Clue, excuse: Clue) -> bool:
+    """Whether a real fault ended a program other than the one that met the fault of the machine."""
+    is_apart = max(fault.number - excuse.last_number, excuse.number - fault.last_number) > _NEAR
+    both_ended = fault.kind in _OF_THE_SOFTWARE and excuse.raised and (excuse.fatal or excuse.uncaught)
+    return fault.role in ("cause", "suspect") and fault.ended_a_run and (is_apart or both_ended)
+
+
+def _fits(fault: Clue, wording: re.Pattern[str]) -> bool:
+    return bool(wording.search(fault.excerpt.line.text))
 
 
 def _has_own_reason(clue: Clue) -> bool:
@@ -167,6 +184,8 @@ def _missed_reply(clue: Clue) -> bool:
 
 def _accounts_for(excuse: Clue, fault: Clue) -> bool:
     """Whether a fault of the infrastructure can be the reason for a real one."""
+    if excuse.role == "decisive":
+        return not _is_another_run(fault, excuse) or fault.kind in _OWN_FAULTS or _fits(fault, _OF_THE_DEVICE)
     if excuse.has_role("cancel") and excuse.number - fault.number > _NEAR:
         return False  # a cancellation is reported at once, unlike a lost node
     if excuse.kind == "runner" and _ENDED_FROM_OUTSIDE.search(fault.excerpt.line.text):
@@ -202,5 +221,6 @@ def _came_first(fault: Clue, excuse: Clue) -> bool:
         only_exited = _only_exited(fault) and fault.episode == excuse.episode
         return not (fault.provisional or excuse.raised or (only_exited and excuse.kind in _ONLY_AT_START))
     if fault.role == "fallout" and fault.kind == "collective":
-        return False  # the other ranks notice first that one is gone
-    return fault.fatal or not excuse.raised
+        # The other ranks notice first that one is gone.
+        return excuse.number - fault.last_number > _FAR or fault.episode < excuse.episode
+    return fault.ended_a_run or fault.role == "cause" or not excuse.raised

@@ -20,6 +20,7 @@ _MAX_CLUES = 48
 # Python raises these at the faulty line, so whatever wraps them is further from the fault.
 PROGRAMMING_ERROR = re.compile(r"(?:E\s+)?(?:Type|Attribute|Name|UnboundLocal|Index|ZeroDivision|Assertion)Error\b")
 _CRASH = re.compile(r"Fatal Python error|Segmentation fault|SIGSEGV|core ?dump|Memory access fault by", re.IGNORECASE)
+_VALIDATION = re.compile(r"validation errors? for|\[type=")
 _ADVICE = re.compile(r"(?<!\S)--[a-z][\w-]+|[.;:,] (?i:please|set|use|try|pass|install|upgrade|increase|reduce) ")
 _GIVES_NO_REASON = re.compile(r": An? (?:\w+ )?(?:error|exception) occurred[^:]*$")
 
@@ -53,7 +54,7 @@ class Clue:
     @property
     def outlived(self) -> bool:
         """Whether work went on after this line, which suggests that the program recovered."""
-        return not self.fatal and self.progress_since >= _PROGRESS_TO_OUTLIVE
+        return self.progress_since >= _PROGRESS_TO_OUTLIVE and not self.ended_a_run
 
     @property
     def lost_peer(self) -> bool:
@@ -77,9 +78,21 @@ class Clue:
     @property
     def ended_a_run(self) -> bool:
         """Whether it was fatal, refused a launch, or is a real fault that ended a program other than a probe."""
-        is_real = self.role in ("cause", "suspect") and not self.is_infrastructure
+        is_real = self.role in ("cause", "suspect", "fallout") and not self.is_infrastructure
         is_refusal = self.role == "cause" and self.ruled_kind == "bad-config"
         return self.fatal or is_refusal or (self.uncaught and is_real and not self.excerpt.is_probe)
+
+    @property
+    def ended_a_script(self) -> bool:
+        """Whether it ended a step of the job, and not a server or a worker that a test had started."""
+        return self.uncaught and self.excerpt.is_from_script and self.ended_a_run and not self.is_infrastructure
+
+    @property
+    def is_known_fault(self) -> bool:
+        """Whether a rule knows it as a real fault, of a sort that healthy jobs do not print."""
+        is_real = self.role in ("decisive", "cause") or (self.role == "fallout" and self.ruled_kind != "hang")
+        is_beside_the_job = self.familiar or self.aside or self.provisional or self.in_shutdown
+        return is_real and not (self.is_infrastructure or is_beside_the_job)
 
     @property
     def may_be_caught(self) -> bool:
@@ -152,6 +165,7 @@ class ClueSet:
         self._failed_requests = 0
         self.has_served = False
         self._kill: Clue | None = None
+        self._first_fault: Clue | None = None
 
     @property
     def decided(self) -> bool:
@@ -186,6 +200,8 @@ class ClueSet:
         self.has_news = True
         clue.episode, clue.last_number = self._episode, clue.number
         clue.familiar |= clue.key in self._survived
+        if self.has_served and clue.ruled_kind == "bad-config" and _VALIDATION.search(clue.excerpt.line.text):
+            clue.role = "suspect"  # a server checks requests as it does its settings, and goes on
         if not (clue.provisional or clue.aside) and (clue.is_result or clue.role in ("fallout", "symptom", "failed")):
             self._confirm(clue)
         if clue.in_request:
@@ -206,6 +222,8 @@ class ClueSet:
                 self.all.remove(min(self.all[-2::-1], key=attrgetter("weight")))
         if clue.role in ("decisive", "cause", "suspect") and not (clue.is_result or clue.aside):
             self._latest, self._latest_number = same or clue, clue.number
+        if self._first_fault is None and clue.is_known_fault:
+            self._first_fault = same or clue
         self.awaits_progress = True
         if clue.ruled_kind == "startup-timeout":
             # A wrapper saw errors while it waited. They decide the kind, and its verdict says what came of them.
@@ -277,10 +295,11 @@ class ClueSet:
             # A server came up, so the errors that it logged while starting did not stop it.
             self.all = [clue for clue in self.all if clue.settled or clue.ended_a_run or clue.role == "decisive"]
         elif role == "passed":
-            self.all = [clue for clue in self.all if clue.settled]
+            self._first_fault = None
+            self.all = [clue for clue in self.all if clue.settled or clue.ended_a_script]
         else:
             # The job passed, so tests that failed on the way were retried or allowed to fail.
-            self._tests_failed = False
+            self._tests_failed, self._first_fault = False, None
             self.all = [clue for clue in self.all if clue.sealed]
 
     def fetched(self) -> None:
@@ -318,16 +337,20 @@ class ClueSet:
             latest.fatal |= was_last_act or (not well and (waiting or is_near))
 
     def candidates(self, *, failed: bool) -> list[Clue]:
-        """The clues that may be the cause, in the log's order. There are none if nothing shows a failure."""
+        """The clues that may be the cause, in the log's order.
+
+        If nothing else shows a failure, a known fault does, since the work after it may be another program's.
+        """
         if not (failed or self._tests_failed or self._job_failed or any(clue.shows_failure for clue in self.all)):
-            return []
+            return [self._first_fault] if self._first_fault else []
         return sorted((clue for clue in self.all if clue.weight), key=lambda clue: clue.number)
 
 
 def _is_transient(clue: Clue) -> bool:
     if clue.is_infrastructure:
         return clue.role in ("cause", "suspect")
-    return clue.provisional or (clue.role in ("symptom", "suspect", None) and not clue.fatal and not clue.in_request)
+    is_weak = clue.role in ("symptom", "suspect", None)
+    return clue.provisional or (is_weak and not (clue.ended_a_run or clue.in_request))
 
 
 def _is_definite(clue: Clue) -> bool:

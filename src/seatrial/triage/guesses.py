@@ -22,9 +22,11 @@ _ANNOUNCED = re.compile(
 )
 # A script's own report of why it gives up. Loggers pad their level with more spaces, or with none.
 _DECLARED = re.compile(rf"{LEAD}(?:ERROR|Error|FATAL|Fatal|CRITICAL): \S|.{{1,60}}   ERROR: \S")
+# Programs ask git for their version, and go on without it.
+_NO_CHECKOUT = re.compile("fatal: (?:not a git|detected dubious)")
 # These end a script unless it begins another step: a cross, a farewell, or a command's report of a system error.
 _GIVES_UP = re.compile(
-    rf"{LEAD}[✗✘✖❌] *\w|fatal: (?!not a git|detected dubious)"
+    rf"{LEAD}[✗✘✖❌] *\w|(?!{_NO_CHECKOUT.pattern})fatal: "
     r"|(?!(?i:.*\b(?:done|completed|finished|drained)\W+exit))"
     r".*[.,;:!-] (?i:exiting|aborting|giving up)(?: the \w+)?[.!]*$"
     r"|Aborting\.?$|[a-z][\w-]+: (?:cannot|can't|failed to) (?!remove|access|stat)\w+ .*: [A-Z][a-z -]+$"
@@ -37,6 +39,7 @@ _LAST_ERROR = re.compile(
 _ENDING = re.compile(
     rf"(?:real|user|sys)\t\d|(?:See|Try|Run) .*--help|\s+warnings\.warn|\S+\(\S*\+0x\w+\) ?\[0x|\W*$"
     rf"|{LEAD}(?i:clean(?:ing)?[ -]?up|terminating|stopping|releasing|.*shutdown|end time|job (?:end|finish))"
+    r"|srun: Job step aborted"
 )
 _REPORTING = r"(?i:.*(?:post-?process|notification|\bupload|\bplots?\b))"
 STEP = re.compile(rf"{LEAD}(?:Starting|Launching|Running|Executing|Waiting for) (?!{_REPORTING})")
@@ -58,6 +61,8 @@ _NEGATIVE = re.compile(
 )
 _FAILURE = re.compile(r"\b(?:failed|giving up|gave up)\b", re.IGNORECASE)
 _WORKING = re.compile(r"\b(?:succe\w+|completed|finished|ready|healthy|recovered|started|loaded|200)\b", re.IGNORECASE)
+_RECOVERED = re.compile(r"\b(?:ready|healthy|recovered|reconnected|succeeded)\b", re.IGNORECASE)
+_ANSWERED = re.compile(r'HTTP/[\d.]+" [24]\d\d')
 _PROSE = re.compile(r"[A-Za-z]\S* \S+ \S")
 _SUCCESS = re.compile(
     r"^\W*(?:done|ok|pass(?:ed)?|success|finished)\b|\b(?:tests?|checks?|cases) (?:passed|ok)\b|\ball good\b"
@@ -221,7 +226,24 @@ def locate(window: Window, end: int, certainty: Certainty, recognise: Callable[[
             }
     if declared and _ANNOUNCED_ERROR not in in_step.values():
         return min(declared)
+    if not in_step and certainty is Certainty.UNKNOWN and recognition != "finished":
+        in_step = _never_got_over(window, lines, {index: severity[index] for index in severity if index < stopped_at})
     return _start_of_last_burst(in_step) if in_step else None
+
+
+def _never_got_over(window: Window, lines: dict[int, Line], severity: dict[int, int]) -> dict[int, int]:
+    """The errors and alarming last words that neither steps of work nor a recovery follow."""
+    work = [index for index in lines if _counts_work(window.lines[index])][_LINES_OF_WORK:]
+    start = max([-1, *work, *(index for index, line in lines.items() if _is_recovery(line))])
+    last = _last_words(lines)
+    errors = (index for index, level in severity.items() if level == _ANNOUNCED_ERROR or index == last)
+    alarming = (index for index in errors if index > start and _ALARMING.search(lines[index].text))
+    return {index: _ANNOUNCED_ERROR for index in alarming if not _NO_CHECKOUT.match(lines[index].text)}
+
+
+def _is_recovery(line: Line) -> bool:
+    says_so = _RECOVERED.search(line.text) and not _NEGATIVE.search(line.text)
+    return not line.loud and bool(says_so or _ANSWERED.search(line.text))
 
 
 def _storm_of_failures(window: Window, indexes: Iterable[int], end: int) -> int | None:

@@ -9,6 +9,7 @@ from seatrial.triage.lines import Line, parse
 
 HEADER = "Traceback (most recent call last)"
 _REACH = 250
+_FIRST_LINES = ("1", "2", "3")
 _EXCEPTION = re.compile(
     r"(?:\s*E\s+|\s{0,8})(?:(?:[A-Za-z_]\w*\.)*(?:[A-Z]\w*(?:Error|Exception)|Exception)(?:\(\w+\))?(?::|$))"
     r"|(?:[a-z_]\w*\.){2,}[A-Z][a-z]\w+: |SystemExit: "
@@ -143,9 +144,14 @@ class Excerpt:
         return any(frame.function in ("<module>", "_run_module_as_main") for frame in self.frames[:1])
 
     @property
+    def is_from_script(self) -> bool:
+        """Whether the traceback starts in a script, and has no worker's label."""
+        return not self.line.process and any(frame.function == "<module>" for frame in self.frames[:1])
+
+    @property
     def is_probe(self) -> bool:
-        """Whether the traceback is that of `python -c`, with which scripts try whether something works."""
-        return any(frame.file in ("<string>", "<stdin>") for frame in self.frames[:1])
+        """Whether the traceback is that of a short `python -c`, with which scripts try whether something works."""
+        return any(frame.file in ("<string>", "<stdin>") and frame.line in _FIRST_LINES for frame in self.frames[:1])
 
     @property
     def is_deliberate(self) -> bool:

@@ -282,7 +282,7 @@ def test_a_log_that_ends_inside_a_traceback():
 
 def test_progress_long_after_an_error_still_counts():
     work = ["Decode batch, #running-req: 4"] * 20
-    check("none", *work, raised("ValueError: one bad request"), *["loading"] * 20_000, *work, *["loading"] * 20_000)
+    check("none", *work, "ValueError: one bad request", *["loading"] * 20_000, *work, *["loading"] * 20_000)
 
 
 def test_a_rust_panic_is_told_by_its_message():
