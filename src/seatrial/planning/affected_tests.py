@@ -3,33 +3,27 @@
 The product's source is not followed, since `paths` decide about that.
 """
 
-import configparser
 import functools
 import itertools
 import os
 import posixpath
 import re
 import sys
-import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 from seatrial.core.git import git
 from seatrial.core.records.plan import CommandCheck
 from seatrial.planning.changed_paths import ChangedPaths, parents
+from seatrial.planning.pytest_settings import CONFIG_FILES, OWN_FILES, PytestSettings, settings_in
 from seatrial.planning.source_files import source_files
 
 _TEST_DIRECTORY = re.compile(r"(?:.*[_-])?(?:unit)?test(?:s|ing)?(?:[_-].*)?|e2e", re.IGNORECASE)
 _TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
-# Other tools share the last three.
-_OWN_CONFIGS = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
-_CONFIGS = (*_OWN_CONFIGS, "pyproject.toml", "tox.ini", "setup.cfg")
 # Text is searched in place of a syntax tree, which is faster and also reads a file that is broken.
 _IMPORT = re.compile(
     r"(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*((?(1)\((?:[^)#]|#.*\n)*\)|(?!))|[ \t*](?:.*\\\n)*[^;\n]*)"
 )
-_PLUGIN = re.compile(r"""(?<![\w-])-p[\s"',]*([\w.]+)""")
 _LOADED = re.compile(
     r"(?:import_module|importorskip|__import__)\(\s*\S+|pytest_plugins\b[^=\n]*=\s*(?:[\[(][^\])]*|.*)"
 )
@@ -46,14 +40,14 @@ def affected_tests(
 
     @functools.cache
     def loads_changed_plugin(directory: str) -> bool:
-        plugins = (one for name in _CONFIGS for one in _PLUGIN.findall(_read(root / directory / name)))
+        plugins = PytestSettings.of(root / directory).options("-p")
         return any(not reached.isdisjoint(side.resolve(plugin, directory)) for plugin in plugins)
 
     @functools.cache
     def is_set_up_anew(directory: str) -> bool:
         return any(
             not reached.isdisjoint((_joined(one, "conftest.py"), _joined(one, "__init__.py")))
-            or any(has_other_settings(_joined(one, name)) for name in _CONFIGS)
+            or any(has_other_settings(_joined(one, name)) for name in CONFIG_FILES)
             or loads_changed_plugin(one)
             for one in side.upwards(directory)
         )
@@ -163,24 +157,14 @@ def _imports(text: str) -> set[str]:
 
 def _has_other_settings(root: Path, base: str | None, file: str) -> bool:
     """Whether pytest reads something else in a changed file than at the base. In doubt, it does."""
-    if posixpath.basename(file) in _OWN_CONFIGS or not (root / file).is_file():
+    if (name := posixpath.basename(file)) in OWN_FILES or not (root / file).is_file():
         return True
     # Without the old text, only a file that has no settings for pytest is taken to be unchanged.
     old = git(root, "show", f"{base}:./{file}") if base else None
     try:
-        return list(_settings(file, _read(root / file))) != list(_settings(file, (old or b"").decode(errors="replace")))
-    except (tomllib.TOMLDecodeError, configparser.Error):
+        return settings_in(name, _read(root / file)) != settings_in(name, (old or b"").decode(errors="replace"))
+    except ValueError:
         return True
-
-
-def _settings(file: str, text: str) -> Iterator[object]:
-    if file.endswith(".toml"):
-        tools = tomllib.loads(text).get("tool")
-        yield tools.get("pytest") if isinstance(tools, dict) else None
-    else:
-        parser = configparser.RawConfigParser()
-        parser.read_string(text)
-        yield from (dict(parser[name]) for name in ("pytest", "tool:pytest") if name in parser)
 
 
 def _read(path: Path) -> str:

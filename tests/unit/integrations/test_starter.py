@@ -122,6 +122,13 @@ def test_a_repository_without_calls_gets_every_file_that_pytest_collects(project
         ("pyproject.toml", "[tool.pytest]\ntestpaths = ['a/check_x.py']", "a/check_x.py"),
         ("setup.cfg", "[tool:pytest]\nnorecursedirs = b/c", "a/test_x.py b/test_x.py"),
         ("tox.ini", "[pytest]\naddopts = -q --ignore=b/ --ignore-glob '*/no*'", "a/test_x.py"),
+        ("conftest.py", "collect_ignore = ['a/']\ncollect_ignore.append('b/test_x.py')", "b/c/test_x.py"),
+        ("b/conftest.py", "collect_ignore_glob: list = ['*_x.py']", "a/test_x.py"),
+        (
+            "b/conftest.py",
+            "collect_ignore = ['c']\nif no_gpu: collect_ignore += ['test_x.py']",
+            "a/test_x.py b/test_x.py",
+        ),
         ("pyproject.toml", "[broken", "a/test_x.py b/test_x.py b/c/test_x.py"),
     ],
 )
@@ -129,6 +136,24 @@ def test_pytests_settings_choose_the_files(project, name, settings, wanted):
     project.write(name, settings)
     files = ("a/check_x.py", "a/test_x.py", "b/test_x.py", "b/c/test_x.py", "vendor/test_x.py")
     assert planned_files(project, *files) == set(wanted.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "is_taken"),
+    [
+        ("-m 'not slow'", "pytestmark = [pytest.mark.slow]\ndef test_a(): ...", False),
+        ("-m'not (slow or gpu) and unit'", "@mark.gpu(2)\nclass TestA:\n def test_a(self): ...", False),
+        ("-m 'not slow'", "@pytest.mark.slow\ndef test_a(): ...\ndef test_b(): ...", True),
+        ("-m 'not slow'", "from cases import *\n@pytest.mark.slow\ndef test_a(): ...", True),
+        ("-m 'not slow or smoke'", "@pytest.mark.slow\n@alias\ndef test_a(): ...", True),
+        ("-m 'not slow' -m ''", "@pytest.mark.slow\ndef test_a(): ...", True),
+        ("-m 'not ('", "@pytest.mark.slow\ndef test_a(): ...", True),
+    ],
+)
+def test_a_file_is_left_out_only_if_addopts_surely_deselects_all_its_tests(project, options, text, is_taken):
+    project.write("pytest.ini", f"[pytest]\naddopts = {options}")
+    project.write("test_marked.py", text)
+    assert ("test_marked.py" in planned_files(project, "test_plain.py")) == is_taken
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@
 
 import ast
 import contextlib
+import functools
 import glob
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial.integrations.starter.pytest_settings import PytestSettings
+from seatrial.integrations.starter.left_out import ignore_lists, is_deselected, is_ignored, may_define_a_test
 from seatrial.planning.changed_paths import parents
+from seatrial.planning.pytest_settings import PytestSettings
 from seatrial.planning.source_files import source_files
 from seatrial.planning.suites.discovery import RegistrationError, matching_files, parse_source
 
@@ -35,7 +37,9 @@ def find_tests(root: Path) -> PlainTests:
     paths = (path for one in written for path in glob.glob(one, root_dir=root, recursive=True))  # noqa: PTH207
     starts = sorted(set(map(posixpath.normpath, paths))) or ["."]
     named = (file for file in source_files(root) if settings.is_test_file(file) or file in starts)
-    passed_over = {file: next(_reasons(root, file, starts, settings), None) for file in named if file.endswith(".py")}
+    lists_in = functools.cache(lambda directory: ignore_lists(root / directory / "conftest.py"))
+    reasons = functools.partial(_reasons, root, starts, settings, lists_in)
+    passed_over = {file: next(reasons(file), None) for file in named if file.endswith(".py")}
     sources = {file: (root / file).read_bytes() for file, reason in passed_over.items() if reason is None}
     is_script = all(b"__main__" in source and not _NEEDS_PYTEST.search(source) for source in sources.values())
     files = [file for file, source in sources.items() if is_script or _may_hold_tests(source, settings)]
@@ -54,7 +58,9 @@ def is_vendored(root: Path, directory: str) -> bool:
     return posixpath.basename(directory) in _VENDORED or (root / directory / ".git").exists()
 
 
-def _reasons(root: Path, file: str, starts: list[str], settings: PytestSettings) -> Iterator[tuple[str, str]]:
+def _reasons(
+    root: Path, starts: list[str], settings: PytestSettings, lists_in: Callable[[str], dict[str, list[str]]], file: str
+) -> Iterator[tuple[str, str]]:
     """Yield each path on the way to a file at which it is left out, with the reason."""
     for path in down_to(file):
         if any(Path(start).is_relative_to(path) for start in starts):
@@ -65,24 +71,19 @@ def _reasons(root: Path, file: str, starts: list[str], settings: PytestSettings)
             yield path, "it holds other projects' code"
         if settings.passes_over(path, is_directory=path != file):
             yield path, "pytest passes over it"
+        if is_ignored(path, {directory: lists_in(directory) for directory in ("", *parents(path))}):
+            yield path, "a conftest.py ignores it"
+    # Of several, pytest takes the last.
+    if (chosen := settings.options("-m")) and is_deselected((root / file).read_bytes(), chosen[-1]):
+        yield file, "the `-m` in pytest's `addopts` deselects its tests"
 
 
 def _may_hold_tests(source: bytes, settings: PytestSettings) -> bool:
     """False for a helper that is only named like a test file. Tests may be imported, made, or named otherwise."""
     if {"python_functions", "python_classes"}.isdisjoint(settings.values):
         with contextlib.suppress(RegistrationError):
-            return any(map(_may_define_a_test, ast.walk(parse_source(source))))
+            return any(map(may_define_a_test, ast.walk(parse_source(source))))
     return True
-
-
-def _may_define_a_test(node: ast.AST) -> bool:
-    if isinstance(node, ast.ClassDef):
-        return bool(node.bases) or node.name.startswith("Test")
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return node.name.startswith("test")
-    if isinstance(node, ast.alias):
-        return (node.asname or node.name).startswith(("test", "Test", "*"))
-    return isinstance(node, ast.Name) and node.id.startswith(("test", "Test", "globals"))
 
 
 def _globs(root: Path, files: list[str], starts: list[str], settings: PytestSettings) -> list[str]:
