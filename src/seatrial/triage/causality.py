@@ -42,7 +42,7 @@ _CONSEQUENCES = {
 }
 # A rank says this when another is gone, and may be the quicker of the two to report.
 _PEER_GONE = re.compile(r"(?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError", re.IGNORECASE)
-_NEAR, _FAR, _LAST_WORDS, _USUAL_LINES = 80, 200, 5, 5
+_NEAR, _FAR, _LAST_WORDS, _USUAL_LINES, _LONG_MESSAGE = 80, 200, 5, 5, 20
 
 
 def choose(clues: Sequence[Clue]) -> Clue | None:
@@ -99,8 +99,9 @@ def _explains(event: Clue, other: Clue) -> bool:
 
 def _completes_message(event: Clue, other: Clue) -> bool:
     """An exception's message ends in a colon, and goes on in the event."""
-    is_open = other.raised and other.rule is None and other.excerpt.line.text.endswith(":")
-    return is_open and event.role == "cause" and 0 < event.number - other.number <= 2
+    text = other.excerpt.line.text
+    reach = _LONG_MESSAGE if len(text.split()) == 1 else 2 if other.rule is None else 0
+    return other.raised and text.endswith(":") and event.role == "cause" and 0 < event.number - other.number <= reach
 
 
 def _outweighs_guess(event: Clue, other: Clue) -> bool:

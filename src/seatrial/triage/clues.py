@@ -166,6 +166,7 @@ class ClueSet:
         self.has_served = False
         self._kill: Clue | None = None
         self._first_fault: Clue | None = None
+        self._first_error: Clue | None = None
 
     @property
     def decided(self) -> bool:
@@ -233,6 +234,12 @@ class ClueSet:
             if self._kill and self._kill not in self.all:
                 self.all.append(self._kill)
 
+    def add_error(self, clue: Clue) -> None:
+        """Add an error that only a script's own words declare. Any later sign of health clears it."""
+        if not (clue.familiar or clue.aside or self.has_served):
+            clue.excerpt, self._first_error = clue.excerpt.detached(), clue
+            self.has_news = self.awaits_progress = True
+
     def add_kill(self, clue: Clue) -> None:
         """Add a kill that may be an orderly end. It counts only against a server that never became ready."""
         if any(old.ruled_kind == "startup-timeout" and old.episode == self._episode for old in self.all):
@@ -240,10 +247,13 @@ class ClueSet:
         elif not self.has_served:
             clue.excerpt, clue.episode, self._kill = clue.excerpt.detached(), self._episode, clue
 
-    def add_chained(self, clue: Clue) -> None:
-        """Add a chained exception. The chain's first is the cause, unless a rule explains a later one better."""
+    def add_chained(self, clue: Clue, start: int) -> None:
+        """Add an exception to the chain that began in the line `start`.
+
+        The chain's first is the cause, unless a rule explains a later one better.
+        """
         first = self._latest
-        if first is None or first not in self.all or clue.number - self._latest_number > 400:
+        if first is None or first not in self.all or self._latest_number < max(start, clue.number - 400):
             self.add(clue)
         elif clue.aside:
             # Only a chain's last traceback shows which script it came from.
@@ -277,12 +287,15 @@ class ClueSet:
 
     def progress(self) -> None:
         if self.awaits_progress:
+            self._first_error = None
             live = [clue for clue in self.all if not clue.settled and clue.progress_since < _PROGRESS_TO_OUTLIVE]
             for clue in live:
                 clue.progress_since += 1
             self.awaits_progress = bool(live)
 
     def healthy(self, role: Role, number: int) -> None:
+        if role in ("ready", "passed", "job-passed"):
+            self._first_error = None
         if role == "progress":
             self.progress()
         elif role == "stopping":
@@ -309,7 +322,7 @@ class ClueSet:
     def recovered(self) -> None:
         """Note that a step passed. Failed tries, lost connections and faults of the machine before it did no harm."""
         self._episode += 1
-        self.has_news = False
+        self.has_news, self._first_error = False, None
         overcome = [clue for clue in self.all if not clue.settled and _is_transient(clue)]
         self._survived.extend(clue.key for clue in overcome if clue.role == "suspect" and not clue.raised)
         self.all = [clue for clue in self.all if clue not in overcome]
@@ -334,7 +347,9 @@ class ClueSet:
         if (latest := self._latest) and latest.progress_since == 0:
             is_near = number - self._latest_number <= _LINES_TO_CONFIRM
             was_last_act = self._worked_at < latest.number if latest.raised else number - self._latest_number <= 1
-            latest.fatal |= was_last_act or (not well and (waiting or is_near))
+            latest.fatal |= (was_last_act and not (well and latest.excerpt.is_probe)) or (
+                not well and (waiting or is_near)
+            )
 
     def candidates(self, *, failed: bool) -> list[Clue]:
         """The clues that may be the cause, in the log's order.
@@ -342,7 +357,7 @@ class ClueSet:
         If nothing else shows a failure, a known fault does, since the work after it may be another program's.
         """
         if not (failed or self._tests_failed or self._job_failed or any(clue.shows_failure for clue in self.all)):
-            return [self._first_fault] if self._first_fault else []
+            return [first] if (first := self._first_fault or self._first_error) else []
         return sorted((clue for clue in self.all if clue.weight), key=lambda clue: clue.number)
 
 

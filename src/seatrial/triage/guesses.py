@@ -22,11 +22,11 @@ _ANNOUNCED = re.compile(
 )
 # A script's own report of why it gives up. Loggers pad their level with more spaces, or with none.
 _DECLARED = re.compile(rf"{LEAD}(?:ERROR|Error|FATAL|Fatal|CRITICAL): \S|.{{1,60}}   ERROR: \S")
-# Programs ask git for their version, and go on without it.
-_NO_CHECKOUT = re.compile("fatal: (?:not a git|detected dubious)")
+# Healthy jobs ask git for their version outside a checkout, and have Slurm stop their own servers.
+_ROUTINE = re.compile(r"fatal: (?:not a git|detected dubious)|srun: error: \S+ tasks? \S+ (?:Killed|Terminated)$")
 # These end a script unless it begins another step: a cross, a farewell, or a command's report of a system error.
 _GIVES_UP = re.compile(
-    rf"{LEAD}[✗✘✖❌] *\w|(?!{_NO_CHECKOUT.pattern})fatal: "
+    rf"{LEAD}[✗✘✖❌] *\w|(?!{_ROUTINE.pattern})fatal: "
     r"|(?!(?i:.*\b(?:done|completed|finished|drained)\W+exit))"
     r".*[.,;:!-] (?i:exiting|aborting|giving up)(?: the \w+)?[.!]*$"
     r"|Aborting\.?$|[a-z][\w-]+: (?:cannot|can't|failed to) (?!remove|access|stat)\w+ .*: [A-Z][a-z -]+$"
@@ -84,7 +84,8 @@ _LINES_OF_WORK, _NEAR, _STORM = 3, 12, 10
 _SUBJECT = re.compile(r"(?<![A-Za-z])[a-z][A-Za-z]{5,}(?![A-Za-z])(?<!ing)(?<!ed)")
 _DUMP = re.compile(r"^Dumping |^(?!.*(?i:error=|fail))(?:[^=]*\w=){10}")
 _FALLS_BACK = re.compile(
-    r"\b(?:falling back|fall(?:s|ing)? ?back (?:to|on)|retrying with|continuing with|using .+ instead)", re.I
+    r"\b(?:falling back|fall(?:s|ing)? ?back (?:to|on)|retrying with|continuing with|using .+ instead)|^Retrying in",
+    re.I,
 )
 # Names of types, settings and tests, counts of none, and the handler of a signal.
 _NAME = re.compile(
@@ -145,6 +146,16 @@ def _counts_work(raw: bytes) -> bool:
 def works_on(excerpt: Excerpt, lines: int) -> bool:
     """Whether steps of work are counted again and again in so many lines after this one."""
     return sum(map(_counts_work, excerpt.raw_after(lines))) > 1
+
+
+def is_declared(excerpt: Excerpt) -> bool:
+    """Whether a script declares an error in this line."""
+    line = excerpt.line
+    return bool(_DECLARED.match(line.text)) and _severity(line, last=False, certainty=Certainty.UNKNOWN) > 0
+
+
+def goes_on(excerpt: Excerpt) -> bool:
+    return falls_back(excerpt) or works_on(excerpt, _REACH)
 
 
 def is_in_notification(excerpt: Excerpt, *, raised: bool) -> bool:
@@ -238,7 +249,7 @@ def _never_got_over(window: Window, lines: dict[int, Line], severity: dict[int, 
     last = _last_words(lines)
     errors = (index for index, level in severity.items() if level == _ANNOUNCED_ERROR or index == last)
     alarming = (index for index in errors if index > start and _ALARMING.search(lines[index].text))
-    return {index: _ANNOUNCED_ERROR for index in alarming if not _NO_CHECKOUT.match(lines[index].text)}
+    return {index: _ANNOUNCED_ERROR for index in alarming if not _ROUTINE.match(lines[index].text)}
 
 
 def _is_recovery(line: Line) -> bool:

@@ -30,6 +30,7 @@ _PREFIXES = (
     r" {0,3}(?P<task>\d{1,4}): ",  # srun --label
     rf"(?:[\w.-]+:|\[(?!{_LEVEL})[\w .:/-]{{1,40}}\]) (?={_OWN_PREFIX})",  # pdsh, a wrapper's tag
     r"[\w.-]+-\d+: (?=WARNING|INFO)",
+    rf"collecting \.\.\. (?={_OWN_PREFIX})",  # pytest
     r"#\d+ \d+\.\d+ ",  # BuildKit
     rf"\[(?:\w{{3}} \w{{3}} +\d+ {_CLOCK} \d{{4}}| *\+?\d+\.\d{{6}}|(?:\d\d-\d\d )?{_CLOCK})\] ",  # dmesg
     rf"\w{{3}} +\d+ {_CLOCK} (?:\S+ [\w.-]+\[\d+\]: |\S+ kernel: )?",  # syslog, ts

@@ -40,7 +40,9 @@ _PASSED_ON = re.compile(r"graph failed: |Worker failed with error")
 _PANIC = re.compile(r"' (?:\(\d+\) )?panicked at \S+:$")
 _IN_REQUEST = re.compile(r"Exception in ASGI application|Error (?:in|handling) .*(?:request|completion)")
 _DROPS_WORK = re.compile(r"(?i)\bfailed\b.*\b(?:skipp(?:ing|ed)|giving up|moving on)\b")
-_FATAL = re.compile(r"hit an exception|failed to start|fatal error|^Process \S+:$|^Error executing job", re.IGNORECASE)
+_FATAL = re.compile(
+    r"(?i)hit an exception|failed to start|fatal error|^Process \S+:$|^Error executing job|\b(?-i:FAILED)\b.*:$"
+)
 
 
 class Scan:
@@ -52,7 +54,8 @@ class Scan:
         self._familiar = familiar
         self._reads: dict[int, int] = {}
         self._traceback_ends: set[int] = set()
-        self._tolerating = False
+        self._tolerating = self._has_declared = False
+        self._chain_start = 0  # the line of the latest exception that is not chained to another
 
     def run(self, blocks: Iterable[bytes], *, failed: bool) -> list[Clue]:
         for window in windows(blocks):
@@ -112,11 +115,15 @@ class Scan:
         if _PANIC.search(line.text) and index + 1 < len(window.lines):
             return self._read_panic(window, index + 1)
         raised = ends_traceback or tracebacks.is_exception(line.text)
+        if ends_traceback and not excerpt.chained:
+            self._chain_start = number
         rule = self._rule_for(line)
         if not raised and (result := _result(line, rule)):
             return None if excerpt.is_code else self._read_result(window, index, excerpt, result)
         rule = _in_context(rule, excerpt, raised=raised)
         if rule is None and (line.quiet or not raised):
+            if not self._has_declared and guesses.is_declared(excerpt):
+                self._read_declared(number, excerpt)
             return None
         return self._read_event(window, index, excerpt, rule, raised=raised)
 
@@ -145,6 +152,15 @@ class Scan:
         if role == "job-failed":
             self._clues.job_failed()
         return role
+
+    def _read_declared(self, number: int, excerpt: Excerpt) -> None:
+        """Read the first error that a script declares, which may be far from the end of a log that shows no failure."""
+        self._has_declared = True
+        if not (guesses.goes_on(excerpt) or self._follows_health(excerpt)):
+            self._clues.add_error(self._clue(number, excerpt, None, None))
+
+    def _follows_health(self, excerpt: Excerpt) -> bool:
+        return any(self._recognise(line) in ("healthy", "finished") for line in excerpt.before())
 
     def _read_panic(self, window: Window, index: int) -> Role:
         """Read the message of a Rust panic, which is on the line after its place."""
@@ -258,8 +274,7 @@ class Scan:
             clue.aside |= guesses.is_in_notification(excerpt, raised=raised)
         if clue.aside:
             # Unless the job did something else, reporting was its work.
-            signs = (self._recognise(line) in ("healthy", "finished") for line in excerpt.before())
-            clue.in_shutdown = self._clues.has_served or any(signs)
+            clue.in_shutdown = self._clues.has_served or self._follows_health(excerpt)
         return clue
 
     def _is_aside(self, line: Line) -> bool:
@@ -283,9 +298,9 @@ class Scan:
             self._tolerating = not excerpt.from_pytest and _is_tolerated(lead_in)
         if self._tolerating:
             return
-        clue.uncaught = excerpt.is_uncaught and not excerpt.line.text.endswith(":")  # else the reason is below
+        clue.uncaught = excerpt.is_uncaught
         if excerpt.chained:
-            self._clues.add_chained(clue)
+            self._clues.add_chained(clue, self._chain_start)
             return
         failed_check = excerpt.heading or excerpt.from_pytest or is_assertion(excerpt.line.text)
         announced = any(_FATAL.search(line.text) for line in lead_in)

@@ -105,3 +105,48 @@ def test_an_error_near_the_end_counts_unless_work_or_a_recovery_follows():
     assert cause_of(error, "the pipeline has recovered", *closing) == ("none", "")
     assert cause_of(error, 'INFO: 127.0.0.1:1 - "POST /v1/x HTTP/1.1" 404 Not Found') == ("none", "")
     assert cause_of("fatal: not a git repository", *closing) == ("none", "")
+
+
+def test_a_scripts_first_error_counts_however_long_the_log_goes_on():
+    error = "Error: wrong values in 139 of 256 cells"
+    assert cause_of(error, *GAP) == ("test-assertion", error)
+    for work in LATER_WORK.values():
+        assert cause_of(error, *work, *GAP) == ("none", "")
+    assert cause_of("Export test PASSED", error, *GAP) == ("none", "")
+
+
+@pytest.mark.parametrize("first", ["ConnectionResetError: [Errno 104] Connection reset", "asyncio.CancelledError"])
+def test_a_chain_of_exceptions_does_not_take_in_an_earlier_programs(first):
+    chain = [died(first, function="send"), "\nDuring handling of the above exception, another exception occurred:\n"]
+    mistake = "KeyError: 'lid'"
+    assert cause_of(died(mistake), *GAP, *chain, died(MACHINE["network"])) == ("code-error", mistake)
+
+
+def test_a_message_that_begins_on_the_next_line_still_ends_its_program():
+    assert cause_of(died("ValueError:"), "    The lid is open.", *GAP, died("KeyError: 'x'"))[1] == "ValueError:"
+    reason = "ImportError: /lib/lid.so: undefined symbol: open_lid"
+    assert cause_of(died("ImportError:"), *["No library could be loaded."] * 9, reason) == ("dependency", reason)
+
+
+def test_a_traceback_below_the_word_failed_is_that_steps_cause():
+    caught = died("NameError: name 'lid' is not defined", function="run")
+    assert cause_of("small: FAILED, because:", caught, *GAP, died(MISTAKE))[1].startswith("NameError")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [died("ModuleNotFoundError: No module named 'torch'", "<string>", 1), "-- no torch", "Successfully built lid"],
+        ["srun: error: node7: task 0: Killed", "Sweep completed successfully"],
+        ["curl: (6) Could not resolve host: example.org", "Retrying in 1s [Retry 1/5].", "loaded"],
+        ["She panicked at his sudden return.", *TRAINING],
+        ["12:00:01 ERROR failed call to cuInit: UNKNOWN ERROR (303)", "qps=0.67"],
+    ],
+)
+def test_routine_errors_of_healthy_jobs(lines):
+    assert cause_of(*lines) == ("none", "")
+
+
+def test_wrong_sums_in_a_test_of_collectives():
+    assert cause_of("# Out of bounds values : 13 FAILED")[0] == "collective"
+    assert cause_of("# Out of bounds values : 0 OK")[0] == "none"

@@ -157,6 +157,10 @@ rules:
     kind: collective
     contains: [NCCL error, RCCL error, NCCL failure, RCCL failure, ncclSystemError, ncclInternalError,
       ncclUnhandledCudaError, ncclInvalidUsage, DistBackendError, "Gloo connectFullMesh"]
+  - id: wrong-collective-result  # nccl-tests and rccl-tests
+    kind: collective
+    contains: [Out of bounds values]
+    pattern: 'FAILED'
   - id: rdma-or-transfer
     kind: collective
     contains: [ibv_post_send, ibv_reg_mr, ibv_create, ibv_modify_qp, KVTransferError, transfer failed, bootstrap failed,

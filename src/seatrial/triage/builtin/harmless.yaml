@@ -33,7 +33,7 @@ rules:
       "Could not load dynamic library", NUMA auto balancing, Failed to open libibverbs, "dependency resolver does not",
       "debconf: ", "task/cgroup: unable to add task", "couldn't chdir to",
       computation placer already registered, "Error retrieving safetensors: ", "ERROR inotify_add_watch", send telemetry,
-      Fail to load tokenizer config]
+      Fail to load tokenizer config, failed call to cuInit]
   - id: polling-a-local-server
     role: harmless
     contains: ["curl: (7)", "curl: (52)", "curl: (56)", "curl: (22)", Waiting for]

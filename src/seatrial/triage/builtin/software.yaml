@@ -100,7 +100,7 @@ rules:
       "error: ambiguous option", No such option, "error: invalid argument:", "error: invalid parameter", "error: unknown argument",
       "error: unexpected argument", "error while handling argument", "Invalid value for '", "unknown flag:",
       "unrecognized option", "FAILED: usage: ", "Unknown argument: ", "Missing option '", "Error: No such command", "Unknown option"]
-    unless: '^(E\s+)?(AssertionError|assert |(Value|Type)Error: argument [^-])'
+    unless: '^(E\s+)?(AssertionError|assert |(Value|Type)Error: argument [^-])|error: argument ''\w+'': '
   - id: invalid-setting
     kind: bad-config
     contains: ["Value error, ", "Assertion failed, ", "Input should be"]
@@ -113,7 +113,7 @@ rules:
   - id: native-assertion
     kind: code-error
     contains: ["Assertion `", "Assertion '", "Assertion failed: ", GGML_ASSERT, "Check failed: ", "panicked at", "what():", "panic: "]
-    pattern: 'Assertion (`|.*. failed)|(?-i:Assertion failed: )|GGML_ASSERT|(?-i:Check failed: )|panicked at|^\s*what\(\):|^panic: '
+    pattern: 'Assertion (`|.*. failed)|(?-i:Assertion failed: )|GGML_ASSERT|(?-i:Check failed: )|panicked at (\S+:\d|'')|^\s*what\(\):|^panic: '
     unless: '^(E\s+)?AssertionError|Broken pipe|Connection reset|what\(\):\s*$'
   - id: script-aborted
     kind: code-error

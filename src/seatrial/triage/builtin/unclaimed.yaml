@@ -4,7 +4,7 @@ version: 1
 rules:
   - id: failed-check
     kind: test-assertion
-    pattern: '^\W*(?-i:FAIL(ED)?\b|not ok)|^(?![\w.]+(Error|Exception):)(?=.*\bexpected\b).*\b(got|found|was)\b|^\W*(?-i:MISMATCH)\b|^AssertionError: CI check|allclose.* failed'
+    pattern: '^\W*(?-i:FAIL(ED)?\b|not ok)|^(?![\w.]+(Error|Exception):)(?=.*\bexpected\b).*\b(got|found|was)\b|^\W*(?-i:MISMATCH)\b|^AssertionError: CI check|allclose.* failed|\b(incorrect|wrong) (results?|values)\b'
     unless: '\bGPUs\b'
   - id: remote-fetch
     kind: network
@@ -99,7 +99,7 @@ rules:
   - id: unfit-model
     kind: model-load
     pattern: '\b(checkpoints?|safetensors|gguf|state_dict|architectures?|model[ _]type|tiktoken|sentencepiece|(unexpected|missing) (weights?|keys?)|loaded[ _]weight|load(ing)? (the )?(model|tokenizer|weights|processor)|(model|weights?) load(ing)? failed|(quantization|rope)[ _](config|scaling)|rope.type)\b|config\.json|config file .*valid JSON|Can.t load \w+ (processor )?for|KeyError: .*\.(weight|bias|\w*scale\w*|qweight)|\wConfig. object has no attribute(?! .to_)|Tokenizer\w*. object has no attribute|Tokenizer class'
-    unless: '(gpu|cuda|device|in this) arch|(?<![\w-])--[a-z]|^.{200,}checkpoint|^((?!checkpoint|load|weight|model).)*\. .*checkpoint|^omegaconf'
+    unless: '(gpu|cuda|device|in this) arch|(?<![\w-])--[a-z]|^.{200,}checkpoint|^((?!checkpoint|load|weight|model).)*\. .*checkpoint|^omegaconf|^FileExistsError'
   - id: bad-setting
     kind: bad-config
     pattern: '(divisible|divide|not (yet |currently )?(supported|compatible|allowed|set|available|enabled)|incompatible|only support|(does|do) not (yet )?support|cannot be|mutually exclusive|must be|requires?|unknown|invalid|unsupported|greater than|larger than|smaller than|exceeds?|does not match|no valid|no longer).*(heads|parallel|\b[tdpe]p([_ ]size|\b)|world.size|block_[nk]|max.model.len|context.length|chat.template|GPUs|backend|quantization|capability|speculative|kv.cache.dtype|parser|batch.size|max_num_tokens|\bSM ?\d)|(heads|parallel|\b[tdpe]p[_ ]size|world.size|partition|max.model.len|context.length|chat.template|GPUs|backend|quantization|capability|speculative|kv.cache.dtype|parser|environment variable|batch.size).*(divisible|divide|not (yet |currently )?(supported|compatible|allowed|set|enabled)|incompatible|only support|not (yet )?support|must be|requires|greater than|larger than|smaller than|exceeds|does not match|no longer|n.t exist)|^(?=.*(\wError:|requir|must|need|not\b|n.t\b|invalid|unknown|support|only|\b(set|use|pass|try)\b|specif|missing|conflict)).*(?<![\w-])--[a-z][\w-]+|Valid options|^AssertionError: \d+ is not divisible by \d+|^ValueError: .*(Invalid \w+_\w+ value|\w_\w+=(True|False)|\bset \w+_\w+|is required (for|when|with))|(enable|set|setting|export|with) `?(?-i:[A-Z]+_[A-Z_]+=)|must be one of|(?-i:\b[A-Z]+_[A-Z_]+\b).* (not|must be) set|^KeyError: .(?-i:[A-Z]+_[A-Z_]+|RANK).$|^(omegaconf|hydra|yaml|argparse)\.|Config(uration)?Error|\bERROR: (unsupported|unknown|invalid) (\w+ )?(type|mode|option|value)\b'
