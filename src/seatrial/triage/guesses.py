@@ -18,15 +18,18 @@ _LAST_WORDS, _ALARM, _ANNOUNCED_ERROR = 1, 2, 3
 _ANNOUNCED = re.compile(
     r"\s*(?:\[[^\]]{1,40}\] ?)*(?:[\w./-]+(?::\d+)*: ){0,2}[\[#]*"
     r"(?i:error|fatal(?: error)?|critical|panic|fail(?:ed|ure)?)"
-    r"(?:[:\]!]|\[\w+\]:| - )|\s*(?:ERROR|FATAL|FAIL(?:ED)?|E:|not ok|[✗✘✖❌])\s"
+    r"(?:[:\]!]|\[\w+\]:| - )|\s*(?:ERROR|FATAL|FAIL(?:ED)?|E:|not ok|[✗✘✖❌])\s|\W*\w+ FATAL "
 )
 # A script's own report of why it gives up. Loggers pad their level with more spaces, or with none.
 _DECLARED = re.compile(rf"{LEAD}(?:ERROR|Error|FATAL|Fatal|CRITICAL): \S|.{{1,60}}   ERROR: \S")
-# Healthy jobs ask git for their version outside a checkout, and have Slurm stop their own servers.
-_ROUTINE = re.compile(r"fatal: (?:not a git|detected dubious)|srun: error: \S+ tasks? \S+ (?:Killed|Terminated)$")
+# Healthy jobs ask git for their version outside a checkout, have Slurm stop their own servers, and log in many forms.
+_ROUTINE = re.compile(
+    r"fatal: (?:not a git|detected dubious)|git root error|srun: error: \S+ tasks? \S+ (?:Killed|Terminated)$"
+    r"|.{0,60}\b(?:INFO|Info|WARNING|DEBUG)\b"
+)
 # These end a script unless it begins another step: a cross, a farewell, or a command's report of a system error.
 _GIVES_UP = re.compile(
-    rf"{LEAD}[✗✘✖❌] *\w|(?!{_ROUTINE.pattern})fatal: "
+    rf"{LEAD}[✗✘✖❌] *\w|fatal: (?!not a git|detected dubious)"
     r"|(?!(?i:.*\b(?:done|completed|finished|drained)\W+exit))"
     r".*[.,;:!-] (?i:exiting|aborting|giving up)(?: the \w+)?[.!]*$"
     r"|Aborting\.?$|[a-z][\w-]+: (?:cannot|can't|failed to) (?!remove|access|stat)\w+ .*: [A-Z][a-z -]+$"
@@ -49,7 +52,8 @@ _NOTIFYING = re.compile(rf"{LEAD}Sending (?:\S+ ){{0,2}}(?:notification|alert)")
 _NOTIFIER = re.compile(r"(?:^|/)(?!test_)\w*(?:notif|slack|teams|alert)\w*\.py$")
 _HEADING = re.compile(r"(?:\berrors|details|logs?)\b.*:$|^[-=]{3,} [\w ]+ [-=]{3,}$", re.IGNORECASE)
 _ALARMING = re.compile(
-    r"(?<![\w/.=-])(?:errors?|fail(?:s|ed|ure)?|fatal|panic(?:ked)?|abort(?:ed|ing)|cannot|can't|could ?n[o']t"
+    r"(?-i:[A-Z]_FAILED\b)"
+    r"|(?<![\w/.=-])(?:errors?|fail(?:s|ed|ure)?|fatal|panic(?:ked)?|abort(?:ed|ing)|cannot|can't|could ?n[o']t"
     r"|unable to|denied|refused|invalid|illegal|corrupt(?:ed)?|mismatch|not found|no such"
     r"|unsupported|unexpected|exceeded|timed out|crash(?:ed)?|giving up)(?![\w/=-])",
     re.IGNORECASE,

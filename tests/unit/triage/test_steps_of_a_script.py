@@ -107,6 +107,11 @@ def test_an_error_near_the_end_counts_unless_work_or_a_recovery_follows():
     assert cause_of("fatal: not a git repository", *closing) == ("none", "")
 
 
+@pytest.mark.parametrize("error", ["12:00:01 ERROR ❌ BASE_FAILED: no metrics", "--> LID FATAL IO ERROR: it is open"])
+def test_an_error_in_capitals(error):
+    assert cause_of(error, "Starting the next benchmark", "It has 3 parts")[0] == "code-error"
+
+
 def test_a_scripts_first_error_counts_however_long_the_log_goes_on():
     error = "Error: wrong values in 139 of 256 cells"
     assert cause_of(error, *GAP) == ("test-assertion", error)
@@ -139,6 +144,11 @@ def test_a_traceback_below_the_word_failed_is_that_steps_cause():
         [died("ModuleNotFoundError: No module named 'torch'", "<string>", 1), "-- no torch", "Successfully built lid"],
         ["srun: error: node7: task 0: Killed", "Sweep completed successfully"],
         ["curl: (6) Could not resolve host: example.org", "Retrying in 1s [Retry 1/5].", "loaded"],
+        ["The server became ready after 249s"],
+        ["The port 8888 is already in use, trying another port."],
+        ["ib_verbs.h:84 UCX  ERROR ibv_exp_query_device(mlx5_0) returned 38: No space left on device"],
+        ["12:00:01 ERROR /tmp/ray is over 95% full, available space: 15 GB. Object creation will fail."],
+        ["localhost:  [WARNING]  libaio was not found."],
         ["She panicked at his sudden return.", *TRAINING],
         ["12:00:01 ERROR failed call to cuInit: UNKNOWN ERROR (303)", "qps=0.67"],
     ],

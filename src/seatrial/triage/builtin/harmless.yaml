@@ -9,7 +9,7 @@ rules:
     role: tolerated
     contains: [ignore import error, ignoring, will ignore, (ignored), error ignored, falling back, fall back to,
       fallback to, will retry, will_retry, retrying, trying again, non-fatal, skipping, skip it,
-      proceeding, trying port, " anyway", continuing with, as expected, expected error, expected failure,
+      proceeding, trying port, trying another, " anyway", continuing with, as expected, expected error, expected failure,
       this warning, "#retracted_reqs", "libibverbs: Warning"]
     unless: '^(E\s+)?[\w.]+(Error|Exception):|unexpected (error|failure)|not as expected|(?-i:\bERROR: ).*\bfailed to (start|become).*skipping'
   - id: settings-dump
@@ -33,7 +33,7 @@ rules:
       "Could not load dynamic library", NUMA auto balancing, Failed to open libibverbs, "dependency resolver does not",
       "debconf: ", "task/cgroup: unable to add task", "couldn't chdir to",
       computation placer already registered, "Error retrieving safetensors: ", "ERROR inotify_add_watch", send telemetry,
-      Fail to load tokenizer config, failed call to cuInit]
+      Fail to load tokenizer config, failed call to cuInit, ibv_exp_query_device, "% full, available space"]
   - id: polling-a-local-server
     role: harmless
     contains: ["curl: (7)", "curl: (52)", "curl: (56)", "curl: (22)", Waiting for]

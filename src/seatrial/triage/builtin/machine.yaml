@@ -26,7 +26,7 @@ rules:
     contains: [No space left on device, Disk quota exceeded, ENOSPC, not enough space on the disk, No usable temporary,
       "enough free space in", "low on resource: ephemeral-storage"]
     pattern: '(?P<signature>no space left|quota exceeded|ENOSPC|enough (free )?space|ephemeral-storage|no usable temporary)'
-    unless: 'core ?dump|NCCL|shared memory|file watchers|^(E\s+)?(AssertionError|assert )'
+    unless: 'core ?dump|NCCL|ibv_|inotify|shared memory|file watchers|^(E\s+)?(AssertionError|assert )'
   - id: no-room-to-download     # Hugging Face warns, and then tries anyway
     role: suspect
     kind: disk

@@ -12,7 +12,7 @@ rules:
       waiting for, "to be ready", "start in time", "start on time", startup timeout, startup timed out, "did not come up",
       health check failed, health check timed, failed to become, did not respond, to respond, get healthy]
     pattern: '^(?=.*(start|ready|health|open|come up|respond (with)?in|initial message|waiting for (the )?(\w+ )?server\b(?! to)))(?=.*(server|engine|vllm|sglang|health|service|worker|router|ports|ready))(.*(timed? ?out|within|[io]n time|never became|(did not|failed to) (become|get|wait))|.*(after|start in) [\d.]+ ?(s|m|attempts|retries))'
-    unless: 'died|exited|crashed|\.\.\.$|timeout[=:] ?\d|\byet\b|\(max|up to|health check failed(?! after)'
+    unless: '(?<!never )\b(became|is|was) (ready|healthy) after|died|exited|crashed|\.\.\.$|timeout[=:] ?\d|\byet\b|\(max|up to|health check failed(?! after)'
   - id: time-limit
     role: fallout
     kind: hang
