@@ -5,7 +5,7 @@ import json
 import math
 
 import msgspec
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from seatrial.planning.suites.discovery import Registration, RegistrationError, read_registrations
@@ -29,6 +29,7 @@ PAYLOADS = st.recursive(
 
 
 @settings(max_examples=600)
+@example(["1"], ["'\\ud800'"], b"")
 @given(STARTS, ARGUMENTS, st.just(b"") | st.binary(max_size=4))
 def test_any_registration_is_read_whole_or_refused_with_its_line(start, arguments, damage):
     source = f"\nregister_amd_ci({', '.join(start + arguments)})\n".encode() + damage

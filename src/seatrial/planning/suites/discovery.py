@@ -131,6 +131,8 @@ def _arguments(call: ast.Call) -> dict[str, ast.expr]:
 
 def _literal(node: ast.expr) -> object:
     try:
+        # An escape such as \ud800 gives a text that cannot be stored.
+        "".join(str(one.value) for one in ast.walk(node) if isinstance(one, ast.Constant)).encode()
         return ast.literal_eval(node)
     except (ValueError, TypeError, RecursionError, OverflowError):
         return _UNKNOWN
