@@ -3,8 +3,8 @@
 Times are CPU times, since triage uses one core.
 
 With `--logs`, it scores triage on the real logs that triage_labels.csv names. The labels are model-labelled, and give
-each line and each kind that counts as right. It then puts other lines around each log, and times
-triage on the logs joined into one.
+each line and each kind that counts as right. It then puts other lines and other logs around each log, and
+times triage on the logs joined into one.
 triage_public_labels.csv names each log by its git blob, which `git cat-file blob` prints in a clone of its repository.
 
 Usage: python benchmarks/triage.py [MEGABYTES | --logs DIRECTORY [LABELS]]
@@ -156,26 +156,36 @@ def score(directory, labels_file=LABELS):
             print(f"{path.name}: {cause.kind} at {cause.line}, labelled {label['kinds']} at {label['lines'][:40]}")
     for part, count in counts.items():
         print(f"{part}: " + ", ".join(f"{name.replace('_', ' ')} {number}" for name, number in count.items()))
-    score_surroundings([directory / label["file"] for label in labels], excuses)
+    score_surroundings([directory / label["file"] for label in labels])
     for copies in (1, 6):
         megabytes, speed = joined_speed([directory / label["file"] for label in labels] * copies)
         print(f"{copies} x joined: {megabytes:.0f} MB at {speed:.0f} MB/s")
     return 0
 
 
-def score_surroundings(paths, excuses):
-    """Count the logs with a real fault that are excused once other lines surround them."""
+def score_surroundings(paths):
+    """Count the logs with a real fault that are excused once other lines, or another real log, surround them."""
+    from seatrial.core.records.cause import INFRASTRUCTURE_KINDS
     from seatrial.triage import diagnose_source
     from seatrial.triage.reading import LogSource
 
-    def is_excused(text):
-        return diagnose_source(LogSource("log", io.BytesIO(text))).kind in excuses
+    def sort_of(text):
+        kind = diagnose_source(LogSource("log", io.BytesIO(text))).kind
+        return "healthy" if kind == "none" else "infrastructure" if kind in INFRASTRUCTURE_KINDS else "real"
 
-    texts = (text_of(path) for path in paths)
-    faulty = [text for text in texts if not is_excused(text)]
+    def report(name, texts):
+        excused = sum(sort_of(text) != "real" for text in texts)
+        print(f"with {name}: {excused} of {len(logs['real'])} real faults excused")
+
+    logs = defaultdict(list)
+    for text in map(text_of, paths):
+        logs[sort_of(text)].append(text + b"\n")
     for name, (before, after) in SURROUNDINGS.items():
-        excused = sum(is_excused(before.encode() + text + b"\n" + after.encode()) for text in faulty)
-        print(f"with {name}: {excused} of {len(faulty)} real faults excused")
+        report(name, (before.encode() + text + after.encode() for text in logs["real"]))
+    for sort in ("healthy", "infrastructure"):
+        others = random.Random(0).choices(logs[sort], k=len(logs["real"])) if logs[sort] else []
+        report(f"an earlier {sort} log", map(bytes.__add__, others, logs["real"]))
+        report(f"a later {sort} log", map(bytes.__add__, logs["real"], others))
 
 
 def text_of(path):
