@@ -93,9 +93,9 @@ _FALLS_BACK = re.compile(
 )
 # Names of types, settings and tests, counts of none, and the handler of a signal.
 _NAME = re.compile(
-    r"\b\w+_t\b|(?<!\S)(?:-[DW]\S+|[A-Z_]{4,}=[\w.,-]+(?!\S)|test_\w+)"
-    r"|(?i:\b(?:no|zero|without) (?:\w+ )?(?:errors|segmentation faults?)\b|\w+ errors?\W+(?:0$|no error|\w*success)"
-    r"|\bSIG[A-Z]+ handler|handlers? for SIG.*)"
+    r"(?<!\w)(?:\w++(?<=\w_t)|(?<!\S)(?:-[DW]\S+|[A-Z_]{4,}=[\w.,-]+(?!\S)|test_\w+)"
+    r"|(?i:(?:no|zero|without) (?:\w+ )?(?:errors|segmentation faults?)\b|\w++ errors?\W+(?:0$|no error|\w*success)"
+    r"|SIG[A-Z]+ handler|handlers? for SIG.*))"
 )
 # Advice, a step that is only beginning, an empty row of a report, a commit's subject, and text to or from a model.
 _NO_STATEMENT = re.compile(

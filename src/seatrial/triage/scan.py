@@ -17,7 +17,7 @@ from seatrial.triage.tracebacks import Excerpt, in_product, is_assertion
 
 _SIGNS_OF_HEALTH = ("ready", "passed", "job-passed", "progress", "stopping", "quoting")
 _CONTAINER_DIED = Rule(id="container-died", role="symptom")
-_REPEATS_READ = 12
+_REPEATS_READ = 6
 _ALWAYS_PROGRESS, _ALWAYS_VERDICT = -1, -2
 _MAX_REMEMBERED = 20_000
 _MAX_TESTS = 200
