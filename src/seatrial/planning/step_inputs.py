@@ -31,6 +31,7 @@ _INDEXES = {
     **dict.fromkeys(("--extra-index-url", "--index"), "--extra-index-url"),
     "--trusted-host": "--trusted-host",
 }
+_SOURCE_VARIABLE = re.compile(r"(?:PIP|UV)_((?:EXTRA_)?INDEX_URL|FIND_LINKS)=(.*)")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _MISSING_FILE = re.compile(
     r"no such file|(?<!command )not found|not exist|not installable|(can't|cannot|could not) (open|cd|stat)"
@@ -60,10 +61,17 @@ def script_inputs(script: str, root: Path) -> ScriptInputs:
 
 
 def package_sources(script: str, root: Path) -> Iterator[list[str]]:
-    """Yield, for each installation in a script, the options with which pip looks in the same places from `root`."""
-    for cwd, words in _installs(script):
+    """Yield, for the commands of a script, the options with which pip looks in the same places from `root`."""
+    for cwd, words in (*_installs(script), *_assigned_sources(script)):
         (reader := _Reader(root)).add_arguments(words, cwd, cwd, is_sync="sync" in words)
         yield list(dict.fromkeys(reader.sources))
+
+
+def _assigned_sources(script: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the directory of each command, and the options that the variables which it sets stand for."""
+    for cwd, words in _commands(script):
+        assigned = filter(None, map(_SOURCE_VARIABLE.fullmatch, words))
+        yield cwd, [f"--{one[1].lower().replace('_', '-')}={value}" for one in assigned for value in one[2].split()]
 
 
 def _installs(script: str) -> Iterator[tuple[str, list[str]]]:

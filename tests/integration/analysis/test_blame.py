@@ -1,5 +1,6 @@
 """Whose fault a failure is, and which commit brought it in."""
 
+import os
 import shutil
 import subprocess
 import zipfile
@@ -7,6 +8,9 @@ import zipfile
 import pytest
 
 from helpers.trials import SUMS, commit, served, write_manifest
+from seatrial.core.placeholders import shell_command
+from seatrial.core.records.environment import Environment, Layer
+from seatrial.runner.bisect.reinstalling import install_step
 
 BY_MODE = """
     import os, sys
@@ -192,6 +196,7 @@ def write_wheel(directory, version, source):
         ("cd ci && pip install -r requirements.txt", {}),
         ("pip install wheels/trial_kernels-VERSION-py3-none-any.whl", {}),
         ("pip install -f {env.WHEELS} trial-kernels==VERSION", {}),
+        ("export PIP_FIND_LINKS={env.WHEELS}; pip install trial-kernels==VERSION", {}),
         ("pip install trial-kernels==VERSION", {"env": {"PIP_FIND_LINKS": "{env.WHEELS}"}}),
     ],
 )
@@ -209,3 +214,18 @@ def test_confirm_gets_the_old_package_from_where_the_old_stack_did(project, tmp_
         commit(project)
     project.run("run", "--event", "pull_request", "--base", "HEAD~", expect=1, env=env)
     assert "Keep trial-kernels at 1" in project.run("blame", "--confirm", env=env).out
+
+
+@pytest.mark.parametrize(
+    ("login", "given"),
+    [("me:${TOKEN}", "me:hunter2"), ("${TOKEN}", "hunter2"), ("me:hunter2$x", None), ("${TOKEN}:hunter2", None)],
+)
+def test_confirm_neither_stores_an_index_s_password_nor_puts_it_on_a_command_line(project, login, given):
+    project.write("requirements.txt", f"--index-url https://{login}@index.invalid/\n-f wheels")
+    layer = Layer(name="deps", argv=shell_command("pip install -r requirements.txt", {}), timeout=1)
+    step = install_step("kernels", "1", Environment(stack="s", layers=[layer]), project.path)
+    (python := project.write("python", '#!/bin/sh\necho "$*"; echo "$PIP_INDEX_URL"')).chmod(0o755)
+    argv = [*step.argv[:-1], python]
+    words, index = subprocess.check_output(argv, env={"TOKEN": "hunter2", "PATH": os.defpath}, text=True).splitlines()
+    assert "hunter2" not in repr(step) + words and words.endswith("--find-links=wheels")
+    assert index == (f"https://{given}@index.invalid/" if given else "")

@@ -12,7 +12,7 @@ from seatrial.planning.step_inputs import package_sources
 
 _SECONDS = 3600.0
 # A run stores its steps, so an address that spells out a password is not copied into one.
-_HAS_LOGIN = re.compile(r"://[^/$]*@")
+_HAS_PASSWORD = re.compile(r"://(?!([^/:]*:)?\$(\{\w+\}|[A-Z\d_]+)@)[^/]*@")
 
 
 def install_step(name: str, version: str, old: Environment, root: Path) -> Layer:
@@ -22,9 +22,10 @@ def install_step(name: str, version: str, old: Environment, root: Path) -> Layer
         scripts = [*map(_script_of, old.layers), *([code_of(root / old.build.dockerfile)] if old.build else [])]
         sources = [source for script in scripts for source in package_sources(script, root)]
     install = f'"$1" -m pip install --no-deps {shlex.quote(f"{name}=={version}")}'
+    usable = ([option for option in options if not _HAS_PASSWORD.search(option)] for options in sources)
     # The default index comes last, as it may have another project of that name.
-    tries = (" ".join([install, *map(_quoted, words)]) for words in (*filter(None, sources), []))
-    script = " || ".join(dict.fromkeys(one for one in tries if not _HAS_LOGIN.search(one)))
+    tries = (_with_sources(install, options) for options in (*filter(None, usable), []))
+    script = " || ".join(dict.fromkeys(tries))
     env = {key: value for key, value in old.env.items() if key.startswith("PIP_")}
     return Layer(
         name=name,
@@ -35,6 +36,19 @@ def install_step(name: str, version: str, old: Environment, root: Path) -> Layer
         source=old.source,
         timeout=_SECONDS,
     )
+
+
+def _with_sources(install: str, options: list[str]) -> str:
+    """Return a pip command that gets its addresses in variables, as anyone can read a command line."""
+    plain, variables = [], dict[str, str]()
+    for option in options:
+        flag, _, value = option.partition("=")
+        name = f"PIP_{flag[2:].upper().replace('-', '_')}"
+        if "://" not in value and "$" not in value:
+            plain.append(_quoted(option))
+        else:
+            variables[name] = value if flag == "--index-url" else f"{variables.get(name, f'${name}')} {value}"
+    return " ".join([*(f"{name}={_quoted(value)}" for name, value in variables.items()), install, *plain])
 
 
 def _script_of(layer: Layer) -> str:
