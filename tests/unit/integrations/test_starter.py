@@ -147,6 +147,8 @@ def test_pytests_settings_choose_the_files(project, name, settings, wanted):
         ("-m 'not slow'", "from cases import *\n@pytest.mark.slow\ndef test_a(): ...", True),
         ("-m 'not slow or smoke'", "@pytest.mark.slow\n@alias\ndef test_a(): ...", True),
         ("-m 'not slow' -m ''", "@pytest.mark.slow\ndef test_a(): ...", True),
+        ("-m 'not slow'\npython_functions = test_*", "@pytest.mark.slow\ndef test_a(): ...", False),
+        ("-m 'not slow'\npython_functions = test it", "@pytest.mark.slow\ndef test_a(): ...\ndef it_b(): ...", True),
         ("-m 'not ('", "@pytest.mark.slow\ndef test_a(): ...", True),
     ],
 )

@@ -73,8 +73,10 @@ def _reasons(
             yield path, "pytest passes over it"
         if is_ignored(path, {directory: lists_in(directory) for directory in ("", *parents(path))}):
             yield path, "a conftest.py ignores it"
-    # Of several, pytest takes the last.
-    if (chosen := settings.options("-m")) and is_deselected((root / file).read_bytes(), chosen[-1]):
+    names = (*settings.words("python_functions"), *settings.words("python_classes"))
+    # Tests with other names are not recognised. Of several expressions, pytest takes the last.
+    chosen = settings.options("-m") if all(name.startswith(("test", "Test")) for name in names) else []
+    if chosen and is_deselected((root / file).read_bytes(), chosen[-1]):
         yield file, "the `-m` in pytest's `addopts` deselects its tests"
 
 
