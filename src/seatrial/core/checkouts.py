@@ -108,7 +108,8 @@ def checkout_for(owner: str, root: Path, commit: str) -> Checkout:
 
     parent = _checkouts_dir() / owner
     directory, marker = parent / commit[:12], parent / f"{commit[:12]}.ready"
-    parent.mkdir(parents=True, exist_ok=True)
+    # The cache may be shared, and the copies are no longer guarded by the directories that they came from.
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     os.utime(parent)
     with filelock.FileLock(parent / "lock"):
         if marker.exists():

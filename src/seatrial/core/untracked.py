@@ -53,12 +53,13 @@ def as_copies(repository: Path, is_output: IsOutput) -> Untracked:
             found.links.append(str(next(iter(entries)).relative_to(repository)))
             continue
         outputs = set() if _is_download(entries) else {path for path in entries if is_output(path, entries[path])}
+        installed = {path for path, status in entries.items() if stat.S_ISDIR(status.st_mode) and holds_packages(path)}
         # A directory that holds only outputs is one too, as a test may take it for a sign that its data is there.
-        kept = (path for path, status in entries.items() if path not in outputs and not stat.S_ISDIR(status.st_mode))
+        kept = (one for one in entries.keys() - outputs if one in installed or not stat.S_ISDIR(entries[one].st_mode))
         outputs |= _directories_of(outputs) - _directories_of(kept)
         for path in entries.keys() - outputs:
             name, status = str(path.relative_to(repository)), entries[path]
-            if stat.S_ISDIR(status.st_mode) and holds_packages(path):
+            if path in installed:
                 found.installed.append(name)
             else:
                 found.add(name, status)

@@ -84,6 +84,18 @@ def test_a_checkout_lacks_what_runs_have_written(project):
     assert not list(project.path.glob(".seatrial/*"))
 
 
+def test_an_environment_beside_a_run_s_outputs_is_copied(project):
+    old = two_commits(project)
+    for name in ("build/env/pyvenv.cfg", "build/log.txt"):
+        project.write(name)
+    note_untracked("owner", project.path, lambda path, _: path.name == "log.txt")
+    assert [path.name for path in checkout_for("owner", project.path, old).top.glob("build/**/*.*")] == ["pyvenv.cfg"]
+
+
+def test_other_users_cannot_reach_the_copies(project):
+    assert checkout_for("owner", project.path, two_commits(project)).top.parent.stat().st_mode & 0o077 == 0
+
+
 def test_a_model_is_whole_even_if_a_run_downloaded_it(project, monkeypatch):
     monkeypatch.setattr(sharing, "_MAX_COPIED_BYTES", 1 << 20)
     old = two_commits(project)
