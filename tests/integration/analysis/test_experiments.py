@@ -590,3 +590,31 @@ def test_an_ignored_file_that_is_rewritten_unchanged_keeps_a_stored_result(proje
     pull_request(project)
     assert blames(project.run(*PULL, expect=1)) == [("test_a.py", "already-failing")]
     assert ran().count("test_a.py 1") == 1
+
+
+@pytest.mark.parametrize("third", ["None", "{}[1]"])
+def test_tries_that_fail_in_different_ways_do_not_agree(project, third):
+    body = f"assert (lib.VERSION, tries) in ((1, 2), (1, 3)); {{}}[1] if tries == 2 else {third}"
+    main_branch(project, {"test_a.py": cases(a=body)})
+    pull_request(project)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == "unknown" and group["evidence"][0].endswith("but only in 1 of 3 tries")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports which files are opened")
+def test_a_try_that_reads_the_change_is_not_repeated(project, ran):
+    main_branch(project, {"test_a.py": cases(a=f"open({str(project / 'lib.py')!r}).close(); assert 1 == 2")})
+    project.run("run", expect=1)
+    pull_request(project)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == "unknown" and "today's lib.py" in group["evidence"][0]
+    assert [ran().count(f"test_a.py {version}") for version in (1, 2)] == [2, 1]
+
+
+def test_the_merge_base_has_the_packages_of_a_set_up_that_is_cached_in_the_repository(project):
+    step = """python3 -c 'import site; open(site.getsitepackages()[0] + "/dep.py", "w")'"""
+    files = {".gitignore": ".cache", "test_a.py": "import dep, lib\nlib.VERSION == 1 or __import__('gone')"}
+    main_branch(project, files, stacks={"s": {"setup": {"deps": step}}})
+    pull_request(project)
+    outcome = project.run(*PULL, expect=1, env={"SEATRIAL_CACHE": project / ".cache"})
+    assert blames(outcome) == [("test_a.py", "change")]

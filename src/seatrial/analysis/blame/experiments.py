@@ -120,13 +120,13 @@ class Experiments:
     def on_baseline(self, cause: Cause, test: str | None) -> BlameEvidence | None:
         """Return what the baseline says about one failure of one test, or None if the baseline has not been tried."""
         same, others = self._votes(cause, test)
-        tries = len(same) + len(others)
+        tries, passes = len(same) + len(others), [one for one in others if one[0] == "change"]
         if not same:
             found = self._in_latest_try(cause, test)
         elif not others:
             found = (same[-1][0], same[-1][1] + (f"; {tries} of {tries} tries agree" if tries > 1 else ""))
-        elif len(others) > len(same):
-            found = (others[-1][0], f"{others[-1][1]}; {len(others)} of {tries} tries agree")
+        elif 2 * len(passes) > tries:
+            found = ("change", f"{passes[-1][1]}; {len(passes)} of {tries} tries agree")
         else:
             found = ("unknown", f"{same[-1][1]}, but only in {len(same)} of {tries} tries")
         return found and BlameEvidence("baseline", *found, overrules_kind=self.own.is_own_fault(cause))
@@ -154,16 +154,21 @@ class Experiments:
 
     def _votes(self, cause: Cause, test: str | None) -> tuple[list[_Finding], list[_Finding]]:
         """Return what the baseline's tries say that had this failure, and what the others say."""
-        if cause.kind in DETERMINISTIC_KINDS | INFRASTRUCTURE_KINDS:
+        if cause.kind in DETERMINISTIC_KINDS | INFRASTRUCTURE_KINDS or self._spoiled(cause, test):
             return [], []
         found = list(filter(None, (one._in_latest_try(cause, test) for one in self._tries)))
         same = [one for one in found if one[0] == "already-failing"]
         return same, [one for one in found if one not in same]
 
+    def _spoiled(self, cause: Cause, test: str | None) -> _Finding | None:
+        """Return a finding if the latest try had this failure and read the change, as any further try would."""
+        opened = self.baseline and self.baseline.opened
+        if opened and (found := self._on_baseline(cause, test)) and found[0] == "already-failing":
+            return "unknown", f"{found[1]}, but today's {opened} was read meanwhile, perhaps by a subprocess"
+        return None
+
     def _in_latest_try(self, cause: Cause, test: str | None) -> _Finding | None:
-        found, baseline = self._on_baseline(cause, test), self.baseline
-        if found and baseline and baseline.opened and found[0] == "already-failing":
-            return "unknown", f"{found[1]}, but today's {baseline.opened} was read meanwhile, perhaps by a subprocess"
+        found, baseline = self._spoiled(cause, test) or self._on_baseline(cause, test), self.baseline
         if found and baseline and baseline.reused_from:
             return found[0], f"{found[1]}, as run {baseline.reused_from} showed"
         return found

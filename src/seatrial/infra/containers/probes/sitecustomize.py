@@ -20,11 +20,13 @@ def _is_within(path: str, directory: str) -> bool:
 
 
 def _translate(path: str) -> str:
-    """Return the checkout's counterpart of a path. What it only links to stays as it is."""
+    """Return the checkout's counterpart of a path. What it only links to stays, as do packages that it lacks."""
     real = os.path.realpath(path)
     if not os.path.isabs(path) or not _is_within(real, _ORIGINAL) or _is_within(real, _CHECKOUT):
         return path
     own = _CHECKOUT + real[len(_ORIGINAL) :]
+    if "site-packages" in real[len(_ORIGINAL) :].split(os.sep) and not os.path.exists(own):
+        return path
     return own if _is_within(os.path.realpath(own), _CHECKOUT) else path
 
 
