@@ -13,7 +13,7 @@ from seatrial.core.git import SUBMODULE_MODE, GitFailed, git_output, resolve_com
 from seatrial.core.locations import cache_dir, state_dir
 from seatrial.core.sharing import share
 from seatrial.core.textfiles import write_atomically
-from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links
+from seatrial.core.untracked import IsOutput, Untracked, as_copies, as_links, new_directories
 
 _GIT_SECONDS = 900
 # A checkout that a killed run left, as on a compute node, is deleted once it has not been used for this long.
@@ -83,11 +83,11 @@ def note_untracked(owner: str, root: Path, is_output: IsOutput) -> None:
 
 
 def withheld_file(owner: str, root: Path) -> str | None:
-    """Return an untracked file that the user's repository has by now, and that a run's checkouts lack."""
+    """Return an untracked file or directory that the user's repository has by now, and that a run's checkouts lack."""
     if not _list_file(owner, root).exists():
         return None
-    now = as_copies(_top_of(root), lambda *_: False)
-    return min(now.files.keys() - _noted_untracked(owner, root).files, default=None)
+    now = as_copies(top := _top_of(root), lambda *_: False)
+    return min([*now.files.keys() - _noted_untracked(owner, root).files, *new_directories(top)], default=None)
 
 
 def _noted_untracked(owner: str, root: Path) -> Untracked:

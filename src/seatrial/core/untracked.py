@@ -85,6 +85,12 @@ def _directories_of(files: Iterable[Path]) -> set[Path]:
     return {directory for parent in {file.parent for file in files} for directory in (parent, *parent.parents)}
 
 
+def new_directories(repository: Path) -> list[str]:
+    """Return the untracked directories that are left out for the new code in them, with any data beside it."""
+    holding = {f"{path}/" for name in new_code(repository) for path in Path(name).parents}
+    return [name for name in git_names(repository, "ls-files", "-z", "--others", "--directory") if name in holding]
+
+
 def _outermost(repository: Path) -> Iterator[Path]:
     """Yield the untracked files and directories, also of submodules. New code is left out, with its new directory."""
     new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}

@@ -618,3 +618,12 @@ def test_the_merge_base_has_the_packages_of_a_set_up_that_is_cached_in_the_repos
     pull_request(project)
     outcome = project.run(*PULL, expect=1, env={"SEATRIAL_CACHE": project / ".cache"})
     assert blames(outcome) == [("test_a.py", "change")]
+
+
+def test_a_skip_at_the_merge_base_for_want_of_data_that_came_with_a_script_blames_nobody(project):
+    main_branch(project, {"test_a.py": cases(a="os.path.exists('data/rows.csv') or self.skipTest('no'); assert 0")})
+    pull_request(project)
+    for name in ("data/rows.csv", "data/fetch.sh"):
+        project.write(name)
+    (group,) = project.run(*PULL, expect=1).json["causes"]
+    assert group["blame"] == "unknown" and group["evidence"][0].endswith("which lacks data/")
