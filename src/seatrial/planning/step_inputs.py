@@ -62,16 +62,17 @@ def script_inputs(script: str, root: Path) -> ScriptInputs:
 
 def package_sources(script: str, root: Path) -> Iterator[list[str]]:
     """Yield, for the commands of a script, the options with which pip looks in the same places from `root`."""
-    for cwd, words in (*_installs(script), *_assigned_sources(script)):
-        (reader := _Reader(root)).add_arguments(words, cwd, cwd, is_sync="sync" in words)
+    assigned = list(_assigned_sources(script))
+    for cwd, words in list(_installs(script)) or ([(".", [])] if assigned else []):
+        (reader := _Reader(root)).add_arguments([*assigned, *words], cwd, cwd, is_sync="sync" in words)
         yield list(dict.fromkeys(reader.sources))
 
 
-def _assigned_sources(script: str) -> Iterator[tuple[str, list[str]]]:
-    """Yield the directory of each command, and the options that the variables which it sets stand for."""
-    for cwd, words in _commands(script):
-        assigned = filter(None, map(_SOURCE_VARIABLE.fullmatch, words))
-        yield cwd, [f"--{one[1].lower().replace('_', '-')}={value}" for one in assigned for value in one[2].split()]
+def _assigned_sources(script: str) -> Iterator[str]:
+    """Yield the options that the variables which a script sets stand for."""
+    for _, words in _commands(script):
+        for one in filter(None, map(_SOURCE_VARIABLE.fullmatch, words)):
+            yield from (f"--{one[1].lower().replace('_', '-')}={value}" for value in one[2].split())
 
 
 def _installs(script: str) -> Iterator[tuple[str, list[str]]]:

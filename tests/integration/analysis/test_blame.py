@@ -229,3 +229,25 @@ def test_confirm_neither_stores_an_index_s_password_nor_puts_it_on_a_command_lin
     words, index = subprocess.check_output(argv, env={"TOKEN": "hunter2", "PATH": os.defpath}, text=True).splitlines()
     assert "hunter2" not in repr(step) + words and words.endswith("--find-links=wheels")
     assert index == (f"https://{given}@index.invalid/" if given else "")
+
+
+@pytest.mark.parametrize(
+    ("script", "tries"),
+    [
+        ("pip install -i https://own.invalid/ kernels", ["https://own.invalid/"]),
+        ("PIP_INDEX_URL=https://own.invalid/ pip install kernels", ["https://own.invalid/"]),
+        ("pip install numpy; pip install -i https://own.invalid/ torch", ["https://own.invalid/", "default"]),
+        ("pip install -i https://me:hunter2@own.invalid/ kernels", ["default --no-index"]),
+        ("pip install -i 'https://own.invalid/?token=hunter2' kernels", ["default --no-index"]),
+        ("make install", ["default"]),
+    ],
+)
+def test_confirm_asks_the_default_index_only_if_the_stack_may_have(project, script, tries):
+    layer = Layer(name="deps", argv=shell_command(script, {}), timeout=1)
+    step = install_step("kernels", "1", Environment(stack="s", layers=[layer]), project.path)
+    (python := project.write("python", '#!/bin/sh\nshift 5; echo "${PIP_INDEX_URL:-default}" "$@"; false')).chmod(0o755)
+    done = subprocess.run(
+        [*step.argv[:-1], python], env={"PATH": os.defpath}, capture_output=True, text=True, check=False
+    )
+    assert done.stdout.splitlines() == tries
+    assert "hunter2" not in repr(step)

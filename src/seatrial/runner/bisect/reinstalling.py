@@ -3,6 +3,7 @@
 import re
 import shlex
 import tempfile
+from operator import not_
 from pathlib import Path
 
 from seatrial.core.checkouts import check_out
@@ -11,8 +12,8 @@ from seatrial.planning.shell import code_of
 from seatrial.planning.step_inputs import package_sources
 
 _SECONDS = 3600.0
-# A run stores its steps, so an address that spells out a password is not copied into one.
-_HAS_PASSWORD = re.compile(r"://(?!([^/:]*:)?\$(\{\w+\}|[A-Z\d_]+)@)[^/]*@")
+# A run stores its steps, so an address that spells out a password or a query is not copied into one.
+_HAS_PASSWORD = re.compile(r"://(?!([^/:]*:)?\$(\{\w+\}|[A-Z\d_]+)@)[^/]*@|[?&][\w-]+=(?!\$)")
 
 
 def install_step(name: str, version: str, old: Environment, root: Path) -> Layer:
@@ -22,9 +23,8 @@ def install_step(name: str, version: str, old: Environment, root: Path) -> Layer
         scripts = [*map(_script_of, old.layers), *([code_of(root / old.build.dockerfile)] if old.build else [])]
         sources = [source for script in scripts for source in package_sources(script, root)]
     install = f'"$1" -m pip install --no-deps {shlex.quote(f"{name}=={version}")}'
-    usable = ([option for option in options if not _HAS_PASSWORD.search(option)] for options in sources)
-    # The default index comes last, as it may have another project of that name.
-    tries = (_with_sources(install, options) for options in (*filter(None, usable), []))
+    # The default index comes last, if the stack used it at all, as it may have another project of that name.
+    tries = (_with_sources(install, _without_secrets(options)) for options in sorted(sources or [[]], key=not_))
     script = " || ".join(dict.fromkeys(tries))
     env = {key: value for key, value in old.env.items() if key.startswith("PIP_")}
     return Layer(
@@ -36,6 +36,13 @@ def install_step(name: str, version: str, old: Environment, root: Path) -> Layer
         source=old.source,
         timeout=_SECONDS,
     )
+
+
+def _without_secrets(options: list[str]) -> list[str]:
+    """Return the options that may be stored. The default index does not take the place of one that may not."""
+    hidden = list(filter(_HAS_PASSWORD.search, options))
+    no_index = ["--no-index"] if any(option.startswith("--index-url") for option in hidden) else []
+    return [*no_index, *(option for option in options if option not in hidden)]
 
 
 def _with_sources(install: str, options: list[str]) -> str:
