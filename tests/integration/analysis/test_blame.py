@@ -3,11 +3,11 @@
 import os
 import shutil
 import subprocess
-import zipfile
 
 import pytest
 
 from helpers.trials import SUMS, commit, served, write_manifest
+from helpers.wheels import make_wheel
 from seatrial.core.placeholders import shell_command
 from seatrial.core.records.environment import Environment, Layer
 from seatrial.runner.bisect.reinstalling import install_step
@@ -179,16 +179,6 @@ def test_bisect_says_what_it_lacks(project):
     assert "no check failed" in project.run("bisect", expect=2).err
 
 
-def write_wheel(directory, version, source):
-    directory.mkdir(parents=True, exist_ok=True)
-    info = f"trial_kernels-{version}.dist-info"
-    with zipfile.ZipFile(directory / f"trial_kernels-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("trial_kernels.py", source)
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: trial-kernels\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "trial_kernels.py,,\n")
-
-
 @pytest.mark.parametrize(
     ("step", "stack"),
     [
@@ -207,7 +197,8 @@ def test_confirm_gets_the_old_package_from_where_the_old_stack_did(project, tmp_
     for version, source in (("1", ""), ("2", "import gone")):
         shutil.rmtree(project / "wheels", ignore_errors=True)
         for directory in (project / "wheels", tmp_path / "wheels"):
-            write_wheel(directory, version, source)
+            directory.mkdir(exist_ok=True)
+            make_wheel(directory, "trial_kernels", version, {"trial_kernels.py": source})
         stacks = {"s": {"setup": {"deps": step.replace("VERSION", version)}, **stack}}
         suites, triggers = {"s": {"files": "test_a.py"}}, {"pr": {"event": "pull_request"}}
         write_manifest(project, stacks=stacks, suites=suites, triggers=triggers)

@@ -1,12 +1,12 @@
 """Set-up steps of a stack that runs on the host."""
 
 import sys
-import zipfile
 
 import pytest
 
 from helpers.support import Project
 from helpers.trials import commit, write_manifest
+from helpers.wheels import make_wheel
 
 USES_PACKAGE = """
     import subprocess
@@ -24,12 +24,7 @@ def env(tmp_path):
 
 
 def add_wheel(project, version):
-    with zipfile.ZipFile(project / f"extra-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("extra.py", f"VERSION = '{version}'")
-        info = f"extra-{version}.dist-info"
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: extra\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
+    make_wheel(project.path, "extra", version, {"extra.py": f"VERSION = '{version}'"})
     project.write("requirements.txt", f"./extra-{version}-py3-none-any.whl")
     project.write("expected.txt", version)
 

@@ -53,10 +53,10 @@ def test_the_comment_tells_a_guilty_change_from_a_broken_main_and_from_a_flake(p
         flaky = project.run("history", "flaky", "--repo", REPO, "--json", env=hub.env).json["tests"]
     (comment,) = hub.comments
     blames = re.findall(r"^\| ([a-z ]+) \(1 check\) \|.*? in s/test_(\w+)\.py", comment["body"], re.MULTILINE)
-    assert {test: blame for blame, test in blames} == {
-        "guilty": "caused by the change",
-        "broken": "already failing",
-        "flaky": "flaky",
-        "reads": "cause of unknown origin",
-    }
+    assert blames == [
+        ("caused by the change", "guilty"),
+        ("cause of unknown origin", "reads"),
+        ("already failing", "broken"),
+        ("flaky", "flaky"),
+    ]
     assert [test["check"] for test in flaky] == ["s/test_flaky.py"]

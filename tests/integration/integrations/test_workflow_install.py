@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import tomllib
-import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -18,6 +17,7 @@ import pytest
 from helpers.runners import written
 from helpers.support import CHECKOUT, Project
 from helpers.trials import commit, write_manifest
+from helpers.wheels import make_wheel
 
 TOKEN = "ghp_planted"
 WHEEL = "seatrial-9-py3-none-any.whl"
@@ -28,16 +28,6 @@ def build_wheel(folder, *_, **__):
     shutil.copy({WHEEL!r}, folder)
     return {WHEEL!r}
 """
-
-
-def make_wheel(directory, name, version, files, needs=""):
-    info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(directory / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
-        for path, text in files.items():
-            wheel.writestr(path.replace("INFO", info), text)
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,8 @@
 """A script that goes on after a step has failed puts several programs in one log."""
 
-import io
-
 import pytest
 
-from seatrial.triage import diagnose_source
-from seatrial.triage.reading import LogSource
+from helpers.triage import cause_of
 
 SERVING = ["INFO:     Application startup complete.", *['INFO:     127.0.0.1:1 - "POST /generate HTTP/1.1" 200 OK'] * 5]
 TRAINING = [f"step {step}: loss 0.5" for step in range(200)]
@@ -28,11 +25,6 @@ MISTAKE = "ValueError: the lid is open"
 
 def died(message, file="/ci/prepare.py", line=30, function="<module>"):
     return f'Traceback (most recent call last):\n  File "{file}", line {line}, in {function}\n    main()\n{message}'
-
-
-def cause_of(*lines):
-    cause = diagnose_source(LogSource("log", io.BytesIO("\n".join([*lines, ""]).encode())))
-    return cause.kind, cause.text
 
 
 @pytest.mark.parametrize("work", LATER_WORK)
