@@ -182,8 +182,8 @@ def score_surroundings(paths):
         logs[sort_of(text)].append(text + b"\n")
     for name, (before, after) in SURROUNDINGS.items():
         report(name, (before.encode() + text + after.encode() for text in logs["real"]))
-    for sort in ("healthy", "infrastructure"):
-        others = random.Random(0).choices(logs[sort], k=len(logs["real"])) if logs[sort] else []
+    for sort in filter(logs.get, ("healthy", "infrastructure")):
+        others = random.Random(0).choices(logs[sort], k=len(logs["real"]))
         report(f"an earlier {sort} log", map(bytes.__add__, others, logs["real"]))
         report(f"a later {sort} log", map(bytes.__add__, logs["real"], others))
 

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 
 SITE_DIRS = ("site-packages", "dist-packages")
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 def is_environment(directory: Path) -> bool:
     """Return whether a directory is a virtual environment or a conda environment."""
-    return any(os.path.lexists(directory / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return any(os.path.lexists(directory / mark) for mark in ENVIRONMENT_MARKS)
 
 
 def holds_packages(directory: Path) -> bool:

@@ -61,6 +61,14 @@ def shell_command(script: str, values: Mapping[str, str]) -> list[str]:
     return ["sh", "-ec", preamble + body, "sh", *(values.get(name, f"{{{name}}}") for name in used)]
 
 
+def script_of(argv: list[str]) -> str:
+    """The script of a `shell_command` with its values in place, which is for reading and not for running."""
+    _, _, script, _, *values = argv
+    for number, value in enumerate(values, 1):
+        script = script.replace(f"${{seatrial_{number}}}", value)
+    return script
+
+
 def _open_quote(script: str) -> str:
     """The quotation mark that is still open at the end of some shell text; a here-document acts as a double one."""
     quote, position = "", 0

@@ -87,15 +87,20 @@ def _directories_of(files: Iterable[Path]) -> set[Path]:
 
 def new_directories(repository: Path) -> list[str]:
     """Return the untracked directories that are left out for the new code in them, with any data beside it."""
-    holding = {f"{path}/" for name in new_code(repository) for path in Path(name).parents}
-    return [name for name in git_names(repository, "ls-files", "-z", "--others", "--directory") if name in holding]
+    return [name for name, is_new in _others(repository) if is_new and name.endswith("/")]
+
+
+def _others(repository: Path) -> list[tuple[str, bool]]:
+    """Return the outermost untracked names, each with whether it is or holds new code. A directory's ends in `/`."""
+    new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}
+    names = git_names(repository, "ls-files", "-z", "--others", "--directory")
+    return [(name, Path(name) in new_work) for name in names]
 
 
 def _outermost(repository: Path) -> Iterator[Path]:
     """Yield the untracked files and directories, also of submodules. New code is left out, with its new directory."""
-    new_work = {path for name in new_code(repository) for path in (Path(name), *Path(name).parents)}
-    for name in map(Path, git_names(repository, "ls-files", "-z", "--others", "--directory")):
-        if name.name not in _NEVER_SHARED and name not in new_work:
+    for name, is_new in _others(repository):
+        if not is_new and Path(name).name not in _NEVER_SHARED:
             yield repository / name
     for submodule in submodules_of(repository):
         if (repository / submodule / ".git").exists():

@@ -100,8 +100,11 @@ def _explains(event: Clue, other: Clue) -> bool:
 def _completes_message(event: Clue, other: Clue) -> bool:
     """An exception's message ends in a colon, and goes on in the event."""
     text = other.excerpt.line.text
-    reach = _LONG_MESSAGE if len(text.split()) == 1 else 2 if other.rule is None else 0
-    return other.raised and text.endswith(":") and event.role == "cause" and 0 < event.number - other.number <= reach
+    if not (other.raised and text.endswith(":") and event.role == "cause"):
+        return False
+    if len(text.split()) == 1:
+        return 0 < event.number - other.number <= _LONG_MESSAGE
+    return other.rule is None and 0 < event.number - other.number <= 2
 
 
 def _outweighs_guess(event: Clue, other: Clue) -> bool:

@@ -347,9 +347,10 @@ class ClueSet:
         if (latest := self._latest) and latest.progress_since == 0:
             is_near = number - self._latest_number <= _LINES_TO_CONFIRM
             was_last_act = self._worked_at < latest.number if latest.raised else number - self._latest_number <= 1
-            latest.fatal |= (was_last_act and not (well and latest.excerpt.is_probe)) or (
-                not well and (waiting or is_near)
-            )
+            if well:
+                latest.fatal |= was_last_act and not latest.excerpt.is_probe
+            else:
+                latest.fatal |= was_last_act or waiting or is_near
 
     def candidates(self, *, failed: bool) -> list[Clue]:
         """The clues that may be the cause, in the log's order.

@@ -22,14 +22,15 @@ _ANNOUNCED = re.compile(
 )
 # A script's own report of why it gives up. Loggers pad their level with more spaces, or with none.
 _DECLARED = re.compile(rf"{LEAD}(?:ERROR|Error|FATAL|Fatal|CRITICAL): \S|.{{1,60}}   ERROR: \S")
+_NO_CHECKOUT = "not a git|detected dubious"
 # Healthy jobs ask git for their version outside a checkout, have Slurm stop their own servers, and log in many forms.
 _ROUTINE = re.compile(
-    r"fatal: (?:not a git|detected dubious)|git root error|srun: error: \S+ tasks? \S+ (?:Killed|Terminated)$"
+    rf"fatal: (?:{_NO_CHECKOUT})|git root error|srun: error: \S+ tasks? \S+ (?:Killed|Terminated)$"
     r"|.{0,60}\b(?:INFO|Info|WARNING|DEBUG)\b"
 )
 # These end a script unless it begins another step: a cross, a farewell, or a command's report of a system error.
 _GIVES_UP = re.compile(
-    rf"{LEAD}[✗✘✖❌] *\w|fatal: (?!not a git|detected dubious)"
+    rf"{LEAD}[✗✘✖❌] *\w|fatal: (?!{_NO_CHECKOUT})"
     r"|(?!(?i:.*\b(?:done|completed|finished|drained)\W+exit))"
     r".*[.,;:!-] (?i:exiting|aborting|giving up)(?: the \w+)?[.!]*$"
     r"|Aborting\.?$|[a-z][\w-]+: (?:cannot|can't|failed to) (?!remove|access|stat)\w+ .*: [A-Z][a-z -]+$"

@@ -7,6 +7,7 @@ from operator import not_
 from pathlib import Path
 
 from seatrial.core.checkouts import check_out
+from seatrial.core.placeholders import script_of
 from seatrial.core.records.environment import Environment, Layer
 from seatrial.planning.shell import code_of
 from seatrial.planning.step_inputs import package_sources
@@ -20,7 +21,8 @@ def install_step(name: str, version: str, old: Environment, root: Path) -> Layer
     """Return a step that tries the sources of each pip command of a stack in turn, with that stack's files."""
     with tempfile.TemporaryDirectory(prefix="seatrial-") as directory:
         root = check_out(root, old.source, Path(directory)).root if old.source else root
-        scripts = [*map(_script_of, old.layers), *([code_of(root / old.build.dockerfile)] if old.build else [])]
+        scripts = [script_of(layer.argv) for layer in old.layers]
+        scripts += [code_of(root / old.build.dockerfile)] if old.build else []
         sources = [source for script in scripts for source in package_sources(script, root)]
     install = f'"$1" -m pip install --no-deps {shlex.quote(f"{name}=={version}")}'
     # The default index comes last, if the stack used it at all, as it may have another project of that name.
@@ -56,14 +58,6 @@ def _with_sources(install: str, options: list[str]) -> str:
         else:
             variables[name] = value if flag == "--index-url" else f"{variables.get(name, f'${name}')} {value}"
     return " ".join([*(f"{name}={_quoted(value)}" for name, value in variables.items()), install, *plain])
-
-
-def _script_of(layer: Layer) -> str:
-    """Return a step's script with its values in place."""
-    _, _, script, _, *values = layer.argv
-    for number, value in enumerate(values, 1):
-        script = script.replace(f"${{seatrial_{number}}}", value)
-    return script
 
 
 def _quoted(word: str) -> str:

@@ -19,7 +19,7 @@ import msgspec
 import psutil
 
 from seatrial.core.git import git, git_names
-from seatrial.core.installed import is_environment
+from seatrial.core.installed import ENVIRONMENT_MARKS
 from seatrial.core.locations import cache_dir, model_cache_dir, state_dir
 from seatrial.core.records.base import Record, digest
 from seatrial.core.records.results import FORMAT
@@ -234,7 +234,7 @@ class Trees:
     def _is_entered(self, directory: str, names: list[str]) -> bool:
         if directory in self._own_dirs or self._ignored.match(self.name_of(directory)):
             return False
-        if is_environment(Path(directory)):
+        if any(mark in names for mark in ENVIRONMENT_MARKS):
             self.environments.append(Path(directory))
             return False
         is_run = "run.json" in names and "plan.json" in names
